@@ -1,0 +1,3 @@
+from commtune.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Arguments in, tables out. Commands import what they need when they run."""

@@ -1,0 +1,1 @@
+"""One worker per node, in this process or under Ray."""

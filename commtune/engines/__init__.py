@@ -1,0 +1,1 @@
+"""vLLM, SGLang and AITER: variables, routing and message sizes."""

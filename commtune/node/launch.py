@@ -1,0 +1,33 @@
+"""A launch as plain data, and what came of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# In arguments and variables, stands for the command's own scratch folder on the node.
+SCRATCH = "{scratch}"
+
+# Variables to set; None means that the variable must be absent.
+Env = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Command:
+    """One process tree. It inherits the environment of the node, or of the container."""
+
+    argv: tuple[str, ...]
+    env: Env = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # written to the scratch folder first
+    gpus: tuple[int, ...] = ()  # which of the node's visible GPUs it sees; empty for all
+    collect: tuple[str, ...] = ()  # globs in the scratch folder to bring back
+    deadline_s: float = 300.0
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a command left. `exit_code` is negative for a signal."""
+
+    exit_code: int
+    text: str  # standard output and standard error
+    files: Mapping[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    ended_early: str = ""  # why commtune ended it: its deadline, or a flood of output

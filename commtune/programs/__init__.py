@@ -1,0 +1,1 @@
+"""One module per launched program: build its command, read its output."""

@@ -1,0 +1,1 @@
+"""What to launch next, and what counts as a win."""

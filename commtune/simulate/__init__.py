@@ -1,0 +1,1 @@
+"""Stand-in programs and system files, from a model or a recording."""
