@@ -7,8 +7,16 @@ from pydantic import BaseModel
 from commtune.results.bundle import Bundle, KnobEntry
 
 
-class Table(BaseModel):
+class Exhibit(BaseModel):
+    """A table, chart or matrix."""
+
     title: str
+    section: str = ""  # the report's heading over it, such as "Links" or "All-reduce, 8 ranks"
+    node: str = ""  # set when there is one for each node: a rack's report folds them by node
+    note: str = ""  # a sentence on how to read it, or how it was measured
+
+
+class Table(Exhibit):
     columns: list[str]
     rows: list[list[str]]
     headline: bool = False  # also printed when the sweep ends
@@ -20,25 +28,27 @@ class Series(BaseModel):
     y: list[float]
     low: list[float] = []  # interval of y, where there is one
     high: list[float] = []
+    baseline: bool = False  # the default that the others are held against; drawn in grey
 
 
-class Chart(BaseModel):
-    title: str
+class Chart(Exhibit):
     x_label: str
     y_label: str
     series: list[Series]
     x_scale: Literal["bytes", "log", "linear"] = "linear"
     y_scale: Literal["log", "linear"] = "linear"
-    style: Literal["lines", "points"] = "lines"
+    style: Literal["lines", "points", "bars"] = "lines"
+    x_names: list[str] = []  # for categories: x is then an index into these
+    bytes_per_token: int | None = None  # with x in bytes, adds an axis in tokens
     x_marks: dict[str, float] = {}  # labelled vertical lines, such as thresholds
     y_marks: dict[str, float] = {}  # labelled horizontal lines, such as ceilings
 
 
-class Matrix(BaseModel):
-    title: str
+class Matrix(Exhibit):
     unit: str
     labels: list[str]
     values: list[list[float | None]]
+    flagged: list[tuple[int, int]] = []  # (row, column) of the cells that were judged faulty
 
 
 class Figure(BaseModel):
