@@ -17,7 +17,7 @@ MAX_VALUES = 50_000  # with aliases expanded
 class _Loader(yaml.CSafeLoader):
     """Leaves `NO`, `010` and `1e6` as written, for the schema to read."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()

@@ -19,7 +19,10 @@ class Command:
     files: Mapping[str, str] = field(default_factory=dict)  # written to the scratch folder first
     gpus: tuple[int, ...] = ()  # which of the node's visible GPUs it sees; empty for all
     collect: tuple[str, ...] = ()  # globs in the scratch folder to bring back
+    cwd: str = ""  # the scratch folder, if empty
     deadline_s: float = 300.0
+    grace_s: float = 3.0  # between SIGTERM and SIGKILL
+    output_limit: int = 16 << 20  # more than this is a flood, and ends it
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,99 @@
+"""The types that sweep files are made of. Each takes a value as people write it."""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from commtune.errors import InputError, nearest
+from commtune.units import parse_duration, parse_size
+
+UNSET = "unset"
+
+
+class Section(BaseModel):
+    """A mapping whose keys are checked, in any letter case. An empty value means the default."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    synonyms: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def field_named(cls, key: object) -> str:
+        name = str(key).strip().lower().replace("-", "_")
+        return cls.synonyms.get(name, name)
+
+    @classmethod
+    def with_field_names(cls, written: dict[Any, Any]) -> dict[str, Any]:
+        values = {cls.field_named(key): value for key, value in written.items()}
+        if len(values) < len(written):
+            names = [cls.field_named(key) for key in written]
+            raise InputError(f"the key {max(names, key=names.count)} appears twice; keep one")
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        values = cls.with_field_names(written)
+        for name in values.keys() - cls.model_fields.keys():
+            raise InputError(f"unknown key {name}; {nearest(name, cls.model_fields)}")
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def choose(value: object, options: Sequence[str], **synonyms: str) -> str:
+    """The option that `value` spells, in any letter case."""
+    spellings = {option.lower(): option for option in options} | synonyms
+    text = str(value).strip()
+    if text.lower() not in spellings:
+        raise InputError(f"{text!r} is not valid; {nearest(text, options)}")
+    return spellings[text.lower()]
+
+
+def one_of(*options: str, **synonyms: str) -> BeforeValidator:
+    """For `Annotated[str, one_of("a", "b")]`."""
+    return BeforeValidator(lambda value: choose(value, options, **synonyms))
+
+
+def listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, (int, float)) else value
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise InputError(f"{name!r} is not the name of a variable")
+    return name
+
+
+def variable_value(value: Any) -> str | None:
+    if isinstance(value, (dict, list)) or "\0" in str(value):
+        raise InputError(f"{value!r} is not the value of a variable")
+    return None if value is None or str(value).lower() == UNSET else str(value)
+
+
+def _text(parse: Callable[[str], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(str(value)))
+
+
+# `Annotated[list[int], LISTED]` also takes `4` and `4,8`; with DISTINCT, repeats count once.
+LISTED = BeforeValidator(listed)
+DISTINCT = AfterValidator(lambda items: list(dict.fromkeys(items)))
+
+Size = Annotated[int, _text(parse_size)]
+Count = Annotated[int, _text(parse_size), Field(ge=0, le=1_000_000)]
+Seconds = Annotated[float, _text(parse_duration)]
+Words = Annotated[list[str], BeforeValidator(_words)]  # a command line, split as a shell would
+LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Variables = dict[
+    Annotated[str, AfterValidator(variable_name)],
+    Annotated[str | None, BeforeValidator(variable_value)],
+]

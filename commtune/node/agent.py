@@ -1,0 +1,279 @@
+"""Does one job on a node, and leaves no process behind.
+
+This file is also sent through a container prefix as `python -c SOURCE JOB`, so it uses the
+standard library of Python 3.8 and nothing else. A job and its answer are JSON objects.
+
+  run      start a command in a scratch folder; answer with its output and files
+  inspect  answer with system files, some variables, and where programs are
+  reap     end every process of the launches whose token starts with this one
+  relay    pass another job through a prefix, and reap there if it does not answer
+
+The worker holds the other end of standard input. When that closes, for whatever reason, the job
+stops. Processes are found by ancestry and by a marker variable, so neither a process group of
+their own nor a dead parent hides them.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import ctypes
+import glob
+import json
+import os
+import pwd
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+ANSWER = "commtune-answer:"
+MARKER = "COMMTUNE_LAUNCH"
+OUTPUT_LIMIT = 16 << 20
+FILES_LIMIT = 512 << 20
+GRACE_S = 3.0
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def pack(document: Any) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(document).encode(), 1)).decode()
+
+
+def unpack(text: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(text)))
+
+
+def scratch_of(token: str) -> Path:
+    """The same path on every node of a launch. `/tmp` exists in every container."""
+    return Path("/tmp", "commtune-" + token)
+
+
+def prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def processes_of(token: str) -> set[int]:
+    """Live descendants of this process, and processes that carry the token's marker."""
+    marker = f"{MARKER}={token}".encode()
+    children: dict[int, list[int]] = {}
+    found = set()
+    for name in os.listdir("/proc"):  # noqa: PTH208
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            pid = int(name)
+            state, parent = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[:2]
+            if state != b"Z":
+                children.setdefault(int(parent), []).append(pid)
+                if marker in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.add(pid)
+    family = [os.getpid()]
+    for pid in family:
+        family.extend(children.get(pid, ()))
+    return (found | set(family)) - {os.getpid()}
+
+
+def end_processes(token: str, grace_s: float) -> None:
+    """Ask them to stop, then kill what is left."""
+    start = time.monotonic()
+    asked: set[int] = set()
+    while time.monotonic() - start < grace_s + 30:
+        left = processes_of(token)
+        if not left:
+            return
+        patient = time.monotonic() - start < grace_s
+        for pid in left - asked if patient else left:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM if patient else signal.SIGKILL)
+        asked |= left
+        time.sleep(0.02)
+
+
+class Supervisor:
+    """One child and its output, until it ends, overruns, floods, or is told to stop."""
+
+    def __init__(self, argv: list[str], env: dict[str, str], limit: int, cwd: str | None) -> None:
+        self.output = bytearray()
+        self.limit = limit
+        self.process = subprocess.Popen(
+            argv,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        assert self.process.stdout
+        self.pipe = self.process.stdout.fileno()
+        self.open = True
+
+    def wait(self, deadline_s: float, stops: list[int], *, for_exit: bool) -> str:
+        """Why it has to be ended, or "" once it has exited or, else, closed its output."""
+        deadline = time.monotonic() + deadline_s
+        while self.process.poll() is None if for_exit else self.open:
+            if time.monotonic() > deadline:
+                return f"no result within the deadline of {deadline_s:.0f} s"
+            if len(self.output) > self.limit:
+                return f"printed more than {self.limit >> 20} MiB"
+            if self.read(0.1 if self.open else 0.005, stops) & set(stops):
+                return "stopped"
+        return ""
+
+    def read(self, timeout_s: float, others: list[int]) -> set[int]:
+        ready = set(select.select(others + [self.pipe] * self.open, [], [], timeout_s)[0])
+        if self.pipe in ready:
+            chunk = os.read(self.pipe, 1 << 20)
+            self.open = bool(chunk)
+            self.output += chunk
+        return ready
+
+    def finish(self, token: str, grace_s: float) -> str:
+        end_processes(token, grace_s)
+        while self.open and len(self.output) <= self.limit and self.read(0, []):
+            pass
+        return self.output.decode(errors="replace")
+
+
+def read_files(root: str, patterns: list[str], limit: int) -> dict[str, str]:
+    """Readable files by their path below `root`, the first `limit` bytes of them all."""
+    files = {}
+    for pattern in patterns:
+        for path in sorted(glob.glob(glob.escape(root) + pattern)):  # noqa: PTH207
+            with contextlib.suppress(OSError), Path(path).open("rb") as file:
+                data = file.read(limit)
+                limit -= len(data)
+                files[path[len(root) :]] = data.decode(errors="replace")
+    return files
+
+
+def environment(job: dict[str, Any]) -> dict[str, str]:
+    env = {**os.environ, **job["env"]}
+    env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH") or os.defpath])
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def secrets_in(env: dict[str, str], job: dict[str, Any]) -> dict[str, str]:
+    name, value = job["secret"]
+    return {key: text for key, text in env.items() if re.search(name, key) and re.match(value, text)}
+
+
+def run(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
+    scratch = scratch_of(job["token"])
+    env = {**environment(job), MARKER: job["token"]}
+    secrets = sorted(secrets_in(env, job).values(), key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, "<hidden>")
+        return text
+
+    scratch.mkdir(mode=0o700)
+    try:
+        for name, text in job["files"].items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_text(text, encoding="utf-8")
+        start = time.monotonic()
+        try:
+            child = Supervisor(job["argv"], env, job["output_limit"], job["cwd"] or str(scratch))
+        except OSError as error:
+            return {"exit_code": 127, "text": f"{job['argv'][0]}: {error.strerror}\n"}
+        ended_early = child.wait(job["deadline_s"], stops, for_exit=True)
+        seconds = time.monotonic() - start
+        text = child.finish(job["token"], job["grace_s"])
+        files = read_files(f"{scratch}/", job["collect"], FILES_LIMIT)
+        return {
+            "exit_code": -signal.SIGKILL if child.process.poll() is None else child.process.poll(),
+            "text": hide(text),
+            "files": {name: hide(content) for name, content in files.items()},
+            "seconds": seconds,
+            "ended_early": ended_early,
+        }
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def inspect(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
+    env = environment(job)
+    secrets = secrets_in(env, job)
+    home = ""
+    with contextlib.suppress(KeyError):  # a container's user may have no entry
+        home = pwd.getpwuid(os.getuid()).pw_dir
+    folders = [match for pattern in job["folders"] for match in sorted(glob.glob(pattern))]  # noqa: PTH207
+    search = os.pathsep.join([env["PATH"], *folders])
+    sizes = {}
+    for path in job["sizes"]:
+        with contextlib.suppress(OSError):
+            sizes[path] = Path(job["root"] + path).stat().st_size
+    return {
+        "files": read_files(job["root"], job["globs"], OUTPUT_LIMIT),
+        "environ": {
+            name: value
+            for name, value in env.items()
+            if name.startswith(tuple(job["variables"])) and name not in secrets
+        },
+        "programs": {name: shutil.which(name, path=search) for name in job["programs"]},
+        "sizes": sizes,
+        "home": home,
+    }
+
+
+def reap(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
+    end_processes(job["token"], job["grace_s"])
+    for scratch in Path("/tmp").glob(scratch_of(job["token"]).name + "*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+    return {}
+
+
+def relay(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
+    """`docker exec` passes on no signal, so stopping takes a second call through the prefix."""
+    try:
+        child = Supervisor(job["argv"], dict(os.environ), 2 * FILES_LIMIT, None)
+    except OSError as error:
+        return {"error": f"{job['argv'][0]}: {error.strerror}"}
+    ended_early = child.wait(job["deadline_s"], stops, for_exit=False)
+    if ANSWER.encode() in child.output:
+        child.wait(GRACE_S, [], for_exit=True)
+    else:
+        for _ in range(3):  # the first call may come before a slow prefix has started the job
+            reaper = Supervisor(job["reap_argv"], dict(os.environ), OUTPUT_LIMIT, None)
+            reaper.wait(job["grace_s"] + 40, [], for_exit=False)
+            if not child.wait(GRACE_S, [], for_exit=False):
+                break
+    text = child.finish(job["token"], job["grace_s"] + 1)
+    answer = read_answer(text)
+    return {"error": ended_early or text.strip()[-500:] or "no answer"} if answer is None else answer
+
+
+def read_answer(text: str) -> dict[str, Any] | None:
+    """A prefix may print lines of its own around the answer."""
+    found = re.search(ANSWER + r"([\w+/=]+):end", text)
+    return unpack(found[1]) if found else None
+
+
+def main() -> None:
+    stop, wake = os.pipe()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: os.write(wake, b"."))
+    if sys.argv[1:]:
+        job, stops = unpack("".join(sys.argv[1:])), [stop]
+    else:
+        job, stops = unpack(sys.stdin.readline()), [stop, sys.stdin.fileno()]
+        if os.fork():  # Ray kills a worker's direct children outright
+            os._exit(0)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        answer = {"run": run, "inspect": inspect, "reap": reap, "relay": relay}[job["do"]](job, stops)
+    except OSError as error:
+        answer = {"error": str(error)}
+    with contextlib.suppress(BrokenPipeError):
+        print(f"\n{ANSWER}{pack(answer)}:end", flush=True)
+
+
+if __name__ == "__main__":
+    main()

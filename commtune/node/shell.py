@@ -1,0 +1,184 @@
+"""The worker's side of the agent: jobs go in, directly or through a prefix; answers come out."""
+
+import contextlib
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commtune.errors import RunError
+from commtune.node import agent
+from commtune.node.launch import SCRATCH, Command, Env, Output
+from commtune.secrets import SECRET_NAME, SECRET_VALUE
+
+ARGUMENT_LIMIT = 100_000  # Linux allows 128 KiB for one argument
+PREFIX_START_S = 120.0
+
+# The variables that are recorded as inherited. The rest of the environment is never read out.
+RECORDED_VARIABLES = (
+    *("NCCL_", "RCCL_", "HSA_", "HIP_", "GPU_", "ROCR_", "ROCM_", "CUDA_", "MORI_"),
+    *("VLLM_", "SGLANG_", "AITER_", "ATOM_", "LD_LIBRARY_PATH", "LD_PRELOAD", "SLURM_JOB_ID"),
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach a node's programs and system files."""
+
+    prefix: tuple[str, ...] = ()
+    python: str = "python3"  # inside the prefix
+    env: Env = field(default_factory=dict)  # part of the baseline, for every command
+    root: str = ""  # where system files and programs are, for a simulated node
+
+
+@dataclass(frozen=True)
+class Inspection:
+    files: Mapping[str, str]
+    environ: Mapping[str, str]
+    programs: Mapping[str, str | None]
+    sizes: Mapping[str, int]
+    home: str
+
+
+class Job:
+    """A running agent. Closing its input stops it, and so does the death of this process."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.answer: Future[dict[str, Any] | None] = Future()
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", agent.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(agent.pack(job).encode() + b"\n")
+            self._process.stdin.flush()
+        threading.Thread(target=self._collect, daemon=True).start()
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def _collect(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            text = pipe.read().decode()
+        self.stop()
+        self._process.wait()
+        self.answer.set_result(agent.read_answer(text))
+
+
+class Shell:
+    """Runs commands and reads files where the benchmarks run. `owner` starts every token."""
+
+    def __init__(self, access: Access, owner: str) -> None:
+        self.access = access
+        self.owner = owner
+
+    def new_token(self) -> str:
+        return f"{self.owner}-{secrets.token_hex(6)}"
+
+    def start(self, command: Command, token: str) -> Job:
+        def place(text: str) -> str:
+            return text.replace(SCRATCH, str(agent.scratch_of(token)))
+
+        env = {**self.access.env, **command.env}
+        return self._send(
+            do="run",
+            token=token,
+            argv=[place(argument) for argument in command.argv],
+            env={name: value and place(value) for name, value in env.items()},
+            files=dict(command.files),
+            collect=command.collect,
+            cwd=command.cwd,
+            deadline_s=command.deadline_s,
+            grace_s=command.grace_s,
+            output_limit=command.output_limit,
+        )
+
+    def finish(self, job: Job, token: str) -> Output:
+        if job.answer.result() is None:  # the agent was killed, and its processes were not
+            self.reap(token)
+        return Output(**self._answer(job))
+
+    def run(self, command: Command) -> Output:
+        token = self.new_token()
+        job = self.start(command, token)
+        try:
+            return self.finish(job, token)
+        finally:
+            job.stop()
+
+    def inspect(
+        self,
+        globs: Sequence[str] = (),
+        programs: Sequence[str] = (),
+        folders: Sequence[str] = (),
+        sizes: Sequence[str] = (),
+    ) -> Inspection:
+        """Files matching `globs`; `programs` on the path or in `folders`; the `sizes` of files."""
+        job = self._job(do="inspect", globs=globs, programs=programs, folders=folders, sizes=sizes)
+        if not self.access.prefix:
+            return Inspection(**agent.inspect(job, []))
+        return Inspection(**self._answer(self._send(**job)))
+
+    def reap(self, token: str) -> None:
+        self._answer(self._send(do="reap", token=token))
+
+    def _job(self, **fields: Any) -> dict[str, Any]:
+        return {
+            "token": self.new_token(),
+            "env": dict(self.access.env),
+            "root": self.access.root,
+            "path": [f"{self.access.root}/bin"] if self.access.root else [],
+            "variables": RECORDED_VARIABLES,
+            "secret": (SECRET_NAME, SECRET_VALUE),
+            "deadline_s": 0,
+            "grace_s": agent.GRACE_S,
+            **fields,
+        }
+
+    def _send(self, **fields: Any) -> Job:
+        job = self._job(**fields)
+        if not self.access.prefix:
+            return Job(job)
+        reap = {"do": "reap", "token": job["token"], "grace_s": job["grace_s"]}
+        return Job(
+            {
+                **reap,
+                "do": "relay",
+                "argv": self._through_prefix(job),
+                "reap_argv": self._through_prefix(reap),
+                "deadline_s": job["deadline_s"] + PREFIX_START_S,
+            }
+        )
+
+    def _through_prefix(self, job: dict[str, Any]) -> list[str]:
+        """Everything travels in arguments: a prefix may pass on no variable, file or input."""
+        packed = agent.pack(job)
+        pieces = [packed[at : at + ARGUMENT_LIMIT] for at in range(0, len(packed), ARGUMENT_LIMIT)]
+        source = Path(agent.__file__).read_text(encoding="utf-8")
+        return [*self.access.prefix, self.access.python, "-I", "-S", "-c", source, *pieces]
+
+    def _answer(self, job: Job) -> dict[str, Any]:
+        answer = job.answer.result()
+        if answer is None:
+            raise RunError("the process that watched a launch was killed")
+        if "error" not in answer:
+            return answer
+        if self.access.prefix:
+            raise RunError(
+                f"cannot run {self.access.python} through the prefix {self.access.prefix[0]}: "
+                f"{answer['error']}. Check `prefix` and `python`, and that the container is up "
+                "and can write to /tmp."
+            )
+        raise RunError(f"cannot run a command: {answer['error']}. Is /tmp full or read-only?")

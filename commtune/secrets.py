@@ -1,0 +1,25 @@
+"""Which variables are secret, and keeping their values out of whatever is stored or shown."""
+
+import os
+import re
+from collections.abc import Mapping
+
+HIDDEN = "<hidden>"
+SECRET_NAME = r"(?i)(^|[_-])(token|secret|(api)?key|passw(or)?d|credentials?|auth)($|[_-])"
+# Shorter values, and numbers, are settings such as --dbo-decode-token-threshold 32.
+SECRET_VALUE = r"(?s)(?!\d+$).{8,}"
+
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,100})=([^\s"'\\,]+)""")
+
+
+def is_secret(name: str, value: str | None) -> bool:
+    return bool(value and re.search(SECRET_NAME, name) and re.match(SECRET_VALUE, value))
+
+
+def hide_secrets(text: str, env: Mapping[str, str | None] | None = None) -> str:
+    """`text` without the secret values of `env`, of this process, and of any `NAME=value` in it."""
+    pairs = [*os.environ.items(), *(env or {}).items(), *_ASSIGNMENT.findall(text)]
+    values = {value for name, value in pairs if value and is_secret(name, value)}
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    return text
