@@ -25,10 +25,10 @@ BUSY_FILES = (
     f"{kfd.PROCESSES}/*/vram_*",
 )
 
-# An idle GPU shows about 300 MB in use, and monitoring agents hold a few MB.
+# An idle GPU shows about 300 MB in use, a virtual one also 10% load; monitors hold a few MB.
 _BUSY_MEMORY = 2 * GIB
 _BUSY_PROCESS_MEMORY = 64 * MIB
-_BUSY_PERCENT = 20
+_BUSY_PERCENT = 50
 _PROCESS_MEMORY = re.compile(rf"{kfd.PROCESSES}/(\d+)/vram_(\d+)")
 
 

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    saved: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="PATH",
+            help="A saved sysfs tree, or the output of rocminfo, amd-smi or rocm-smi.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Show a node's GPUs, links and the settings that spoil results. Changes nothing."""
+    from commtune.cli.output import print_json, print_table
+    from commtune.errors import RunError
+    from commtune.node import display
+    from commtune.node.here import this_machine
+    from commtune.node.machine import Machine
+    from commtune.node.saved import read_saved
+
+    machine = read_saved(saved) if saved else this_machine()
+    if as_json:
+        print_json(display.machine_json(machine))
+    elif machine != Machine():
+        columns = zip(display.GPU_COLUMNS, *display.gpu_rows(machine), strict=True)
+        if known := [column for column in columns if any(column[1:])]:
+            names, *rows = zip(*known, strict=True)
+            print_table(display.headline(machine), names, rows)
+        else:
+            print(display.headline(machine))
+        for line in display.detail_lines(machine):
+            print(line)
+    if machine == Machine():
+        raise RunError(
+            "no GPU found. Check that the amdgpu driver is loaded, and that a container has "
+            "/dev/kfd and /dev/dri. To read another node's saved output, use --from."
+        )
