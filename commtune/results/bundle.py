@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -22,11 +23,24 @@ Setting = Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_]*|--?[A-Za-z][A-
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 Value = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
+_E = TypeVar("_E", bound="Entry")
+
 
 class Entry(BaseModel):
     """Keys that this release does not know are kept, as the playbook's reader ignores them."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
+
+    @classmethod
+    def parse(cls: type[_E], document: Any, origin: str | Path) -> _E:
+        """`origin` names the document in errors."""
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "top level"
+            problem = first["msg"].removeprefix("Value error, ")
+            raise InputError(f"{origin}: {where}: {problem}") from None
 
 
 class KnobEntry(Entry):
@@ -45,6 +59,11 @@ class Member(Entry):
     @property
     def is_flag(self) -> bool:
         return self.name.startswith("-")
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return self.name
+        return f"{self.name}{' ' if self.is_flag else '='}{self.value}"
 
     @model_validator(mode="after")
     def _variable_has_value(self) -> "Member":
@@ -106,6 +125,53 @@ class Bundle(Entry):
     notes: list[str] = []
     evidence: list[Evidence] = []
     gate: Gate | None = Field(default=None, description="Absent until it has been gated")
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        """Its variables; None for one that must be absent."""
+        values = {member.name: member.value for member in self.members if not member.is_flag}
+        return values | dict.fromkeys(self.unset)
+
+    @property
+    def flags(self) -> dict[str, str | None]:
+        return {member.name: member.value for member in self.members if member.is_flag}
+
+    @property
+    def dependencies(self) -> list[str]:
+        return [
+            f"{name} unset" if value is None else f"{name}={value}"
+            for name, value in self.depends_on.items()
+        ]
+
+    @property
+    def proven(self) -> bool:
+        return self.gate is not None and self.gate.verdict == "pass"
+
+    @property
+    def failed(self) -> bool:
+        return self.gate is not None and self.gate.verdict == "fail"
+
+    @property
+    def standing(self) -> str:
+        """How far it has been proven in serving, for people."""
+        if self.proven or self.failed:
+            return f"{'passed' if self.proven else 'failed'} its gate in serving"
+        state = "its gate in serving was inconclusive" if self.gate else "not yet gated in serving"
+        return f"provisional, {state}" if self.provisional else state
+
+    @property
+    def cost_note(self) -> str:
+        if not self.cost or self.cost < 0:
+            return ""
+        return f"{self.cost:.1%} slower than the lossy setting that the image or recipe ships"
+
+    def with_paths(self, paths: Mapping[str, str | Path]) -> "Bundle":
+        """A copy whose members name each of `files` by where it will be found."""
+        placed = self.model_copy(deep=True)
+        for member in placed.members:
+            if member.value in self.files:
+                member.value = str(paths[member.value])
+        return placed
 
     @property
     def digest(self) -> str:
@@ -174,12 +240,7 @@ def read_knobs(run: Path) -> Knobs:
         raise InputError(f"{run}: no knobs.json in it; give the --out directory of a sweep")
     document = read_json(path)
     check_format(document, path)
-    try:
-        return Knobs.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "top level"
-        raise InputError(f"{path}: {where}: {first['msg'].removeprefix('Value error, ')}") from None
+    return Knobs.parse(document, path)
 
 
 def write_knobs(run: Path, knobs: Knobs) -> None:
