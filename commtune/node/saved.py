@@ -69,7 +69,7 @@ def _from_tree(root: Path) -> Machine:
 
 def _from_text(text: str, path: Path) -> Machine:
     plain = re.sub(r"\x1b\[[\d;]{0,20}m", "", text).replace("\xa0", " ")
-    plain = "\n".join(plain.splitlines())
+    plain = "\n".join("" if line.startswith("```") else line for line in plain.splitlines())
     values = kfd.properties(plain)
     if "simd_count" in values:
         # `cat nodes/*/properties` joins the files; each begins with the same key.

@@ -29,6 +29,7 @@ _UNITS = {"": 1, "KB": KIB, "MB": MIB, "GB": GIB}
 _BDF = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_LABEL = re.compile(rf"GPU(\d{{1,3}})|{_BDF}", re.IGNORECASE)
 _PAIR = re.compile(r"Link type between DRM devices (\d{1,3}) and (\d{1,3})\b")
+_AGENT_ORDER = ("Name", "Marketing Name", "Device Type", "Compute Unit")
 _KINDS = ("XGMI", "PCIE")
 
 
@@ -123,19 +124,19 @@ def _json_facts(gpu: int, entry: Any, found: _Inventory) -> None:
 
 
 def _rocminfo_gpus(lines: list[str]) -> Iterator[dict[str, str]]:
-    """An agent ends at a heading or, in a fragment, where one of its opening keys comes again."""
+    """An agent ends at a heading or, in a fragment, where its keys start over."""
     agents: list[dict[str, str]] = [{}]
     for line in lines:
         key, _, value = (part.strip() for part in line.partition(":"))
         if key == "Name" and value.startswith("amdgcn"):  # an instruction set, not an agent
             key = "ISA"
-        opening = key in ("Name", "Marketing Name", "Device Type", "Compute Unit")
-        if re.fullmatch(r"Agent \d+", line) or (opening and key in agents[-1]):
+        not_before = _AGENT_ORDER[_AGENT_ORDER.index(key) :] if key in _AGENT_ORDER else ()
+        if re.fullmatch(r"Agent \d+", line) or agents[-1].keys() & not_before:
             agents.append({})
         agents[-1].setdefault(key, value)
     for agent in agents:
         gfx = re.search(r"gfx[0-9a-f]+", f"{agent.get('Name')} {agent.get('ISA')}")
-        named = re.search("Instinct|Radeon", agent.get("Marketing Name", ""))
+        named = re.match("(AMD )?(Instinct|Radeon)", agent.get("Marketing Name", ""))
         if agent.get("Device Type", "GPU" if gfx or named else "") == "GPU":
             if "GLOBAL" not in agent.get("Segment", ""):  # the first pool is not its memory
                 agent.pop("Size", None)

@@ -51,7 +51,7 @@ def read_csv_output(text: str) -> PerfResult:
             for number, cells in enumerate(
                 csv.reader(lines[start:], delimiter=header[1]), start + 1
             )
-            if (fields := [cell.strip() for cell in cells if cell.strip()])
+            if (fields := _without_margins(cells))
         ]
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}") from None
@@ -71,6 +71,12 @@ def read_csv_output(text: str) -> PerfResult:
     return _records(records(), torn)
 
 
+def _without_margins(cells: list[str]) -> list[str]:
+    """A spreadsheet pads rows with empty cells."""
+    filled = [index for index, cell in enumerate(cells) if cell.strip()]
+    return [cell.strip() for cell in cells[filled[0] : filled[-1] + 1]] if filled else []
+
+
 def _records(records: Iterable[tuple[str, _Record]], torn: str) -> PerfResult:
     """Each placement is a record; a size's in-place record follows its out-of-place one."""
     result = PerfResult(runs=1)
@@ -80,6 +86,8 @@ def _records(records: Iterable[tuple[str, _Record]], torn: str) -> PerfResult:
         try:
             record = {key.lower(): value for key, value in written.items()}
             name = collective_name(record.get("name") or record["collective"])
+            if not re.fullmatch(r"[a-z_0-9]+", name):
+                raise ValueError(f"{name!r} is not a collective")
             key = (name, int(record["size"]), str(record["type"]), str(record["redop"]))
             half = placement(record["time"], record["algbw"], record["busbw"], record["wrong"])
             in_place = {0: False, 1: True}[int(record["inplace"])]

@@ -23,7 +23,7 @@ def parse_output(lines: Iterable[str]) -> PerfResult:
     rest = iter(lines)
     opening = []
     for line in islice(rest, _OPENING_LINES):
-        opening.append(line)
+        opening.append(_unfenced(line))
         if len(line) > MAX_LINE:
             break
     starts = [line[:MAX_LINE] for line in opening]
@@ -61,6 +61,11 @@ def parse_file(path: Path | str) -> PerfResult:
     return result
 
 
+def _unfenced(line: str) -> str:
+    """Output is often copied from a ticket, with its Markdown fence."""
+    return "" if line.startswith("```") else line
+
+
 def _whole(lines: Iterable[str]) -> str:
     kept, size = [], 0
     for line in lines:
@@ -68,5 +73,5 @@ def _whole(lines: Iterable[str]) -> str:
         if size > MAX_RESULT_FILE:
             limit = format_size(MAX_RESULT_FILE)
             raise InputError(f"larger than the limit of {limit} for JSON and CSV results")
-        kept.append(line.rstrip("\r\n"))
+        kept.append(_unfenced(line).rstrip("\r\n"))
     return "\n".join(kept)
