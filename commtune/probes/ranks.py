@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,8 @@ class Rank:
     def __init__(self, index: int, spec: dict[str, Any], folder: Path, port: int) -> None:
         self.index, self.world, self.spec = index, int(spec["ranks"]), spec
         self.address = f"tcp://{LOOPBACK}:{port}"
-        self._records = folder / "records.jsonl"
+        self.teardown = ExitStack()  # closed once the results are safe
+        self._records, self._recorded = folder / "records.jsonl", 0
         kind = spec.get("device", "gpu")
         self.on_gpu = kind != "cpu"
         self.device = torch.device("cpu")
@@ -58,10 +59,12 @@ class Rank:
         self.cpu_group = dist.new_group(backend="gloo")
 
     def emit(self, kind: str, **fields: Any) -> None:
-        """Record rank 0's view."""
+        """Record rank 0's view. A step matters only until the next record, which replaces it."""
         if self.index == 0:
-            with self._records.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"kind": kind, **fields}) + "\n")
+            with self._records.open("ab") as file:
+                file.truncate(self._recorded)
+                written = file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            self._recorded += 0 if kind == "step" else written
 
     def step(self, name: str, **fields: Any) -> None:
         """Name what comes next. If it hangs, the probe prints its stacks and ends."""
@@ -84,7 +87,10 @@ class Rank:
         return values
 
     def capture(
-        self, call: Call, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self,
+        call: Call,
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        pool: Any = None,
     ) -> Call:
         """The replay of a graph of `call`. The CPU has no graphs, and gets `call` itself.
 
@@ -95,9 +101,10 @@ class Rank:
         graph = torch.cuda.CUDAGraph()
         self.barrier()
         with around() as context:
+            call()  # as servers do: whatever is set up on first use cannot be set up in a capture
             stream = getattr(context, "stream", None)
             # In the default mode, a query from torch's watchdog thread would void the capture.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 call()
         return graph.replay  # type: ignore[no-any-return]
 
@@ -171,6 +178,7 @@ def _run_rank(index: int, work: Callable[[Rank], None], path: Path, port: int) -
     leave = threading.Timer(TEARDOWN_S, os._exit, [0])
     leave.daemon = True
     leave.start()
+    rank.teardown.close()
     if dist.is_initialized():
         dist.destroy_process_group()
 

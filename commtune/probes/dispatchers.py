@@ -1,0 +1,239 @@
+"""Each engine's tensor-parallel group, brought up as its server does it.
+
+Every call goes through the engine's own dispatcher. `steer` makes the dispatcher pick one backend,
+and `trace` reports which one it did pick.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from ranks import LOOPBACK, Call, Rank
+
+EPSILON = 1e-6
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+class Kernel(NamedTuple):
+    """What ran. `backend` is rccl, custom or qr_REGIME; `cast` is bf16 summed as fp16."""
+
+    backend: str
+    cast: bool = False
+    fused: bool = False
+
+
+def _refuse(*_: Any, **__: Any) -> bool:
+    return False
+
+
+def _enabled(communicator: Any) -> Any:
+    """A communicator that cannot work does not raise: it marks itself disabled."""
+    return None if communicator is None or communicator.disabled else communicator
+
+
+class Dispatcher:
+    """Plain torch.distributed, and what the engines have in common."""
+
+    custom_goes_first = False
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.group: Any = None
+        self.quick: Any = None
+        self.custom: Any = None
+        self.fusing: Any = None  # the custom all-reduce that has the fused kernel
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """The sum. Some paths overwrite `x` with it."""
+        if self.group is None:
+            dist.all_reduce(x)
+            return x
+        return self.group.all_reduce(x)
+
+    def pair(self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Pair:
+        """All-reduce, then add and normalise. Fusion needs AITER, so this is AITER's norm."""
+        total = self.all_reduce(x)
+        out, residual_out = torch.empty_like(x), torch.empty_like(x)
+        norm = import_module("aiter").rmsnorm2d_fwd_with_add
+        norm(out, total, residual, residual_out, weight, EPSILON)
+        return out, residual_out
+
+    def fused(self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Pair:
+        """The engine's fused entry, which may itself fall back to the pair."""
+        done = self.group.fused_allreduce_rmsnorm(x, residual, weight, EPSILON, **self._gemma())
+        return done or self.pair(x, residual, weight)
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        return self.group.graph_capture() if self.group else nullcontext()
+
+    def regimes(self) -> Any:
+        return sys.modules[type(self.quick).__module__].QuickReduceRegime
+
+    def backends(self) -> list[str]:
+        names = ["rccl", "custom"] if self.custom else ["rccl"]
+        if hasattr(self.quick, "qr_quant_level"):
+            names += [f"qr_{r.name.lower()}" for r in self.regimes() if r.name != "NONE"]
+        return [name for name in names if name != "qr_int3" or self.rank.world == 2]
+
+    @contextmanager
+    def steer(self, kernel: Kernel | None) -> Iterator[None]:
+        """Send every size that `kernel`'s backend can take to it. None changes nothing."""
+        self.rank.barrier()  # the codecs lay out their shared buffer differently
+        with ExitStack() as stack:
+            for owner, name, value in self._overrides(kernel) if kernel else ():
+                stack.enter_context(patch.object(owner, name, value))
+            yield
+
+    def trace(self, call: Call) -> Kernel:
+        """Make `call`, and say which kernel took it."""
+        seen: list[Kernel] = []
+
+        def watched(real: Any, identify: Callable[..., Kernel]) -> Any:
+            def spy(*args: Any, **options: Any) -> Any:
+                result = real(*args, **options)
+                seen.append(identify(*args))
+                return result
+
+            return spy
+
+        with ExitStack() as stack:
+            for owner, name, identify in self._entries():
+                if hasattr(owner, name):
+                    spy = watched(getattr(owner, name), identify)
+                    stack.enter_context(patch.object(owner, name, spy))
+            call()
+        return seen[0] if seen else Kernel("rccl")
+
+    def _gemma(self) -> dict[str, bool]:
+        return {"gemma_norm": True} if self.rank.spec.get("gemma_norm") else {}
+
+    def _overrides(self, kernel: Kernel) -> Iterator[tuple[Any, str, Any]]:
+        quick, to_quick = self.quick, kernel.backend.startswith("qr_")
+        if to_quick:
+            yield quick, "qr_quant_level", self.regimes()[kernel.backend[3:].upper()]
+            yield quick, "use_fp16_kernels", kernel.cast
+            yield quick, "should_quick_allreduce", lambda x: x.nbytes <= quick.qr_max_size
+        elif quick:
+            yield quick, "should_quick_allreduce", _refuse
+        if self.custom and (kernel.backend == "rccl" or (to_quick and self.custom_goes_first)):
+            yield self.custom, "should_custom_ar", _refuse
+
+    def _entries(self) -> Iterator[tuple[Any, str, Callable[..., Kernel]]]:
+        yield self.custom, "custom_all_reduce", lambda *_: Kernel("custom")
+        yield self.fusing, "fused_ar_rms", lambda *_: Kernel("custom", fused=True)
+        yield self.quick, "quick_all_reduce", lambda x: self._quick(x, fused=False)
+        yield self.quick, "quick_all_reduce_rmsnorm", lambda x, *_: self._quick(x, fused=True)
+
+    def _regime(self, x: torch.Tensor) -> str:
+        return str(self.quick.qr_quant_level.name)
+
+    def _quick(self, x: torch.Tensor, fused: bool, cast: bool | None = None) -> Kernel:
+        cast = self.quick.use_fp16_kernels if cast is None else cast
+        return Kernel(
+            f"qr_{self._regime(x).lower()}", bool(cast) and x.dtype == torch.bfloat16, fused
+        )
+
+    def _join(self, module: str) -> Any:
+        """The engines adopt a process group that already exists."""
+        state = import_module(module)
+        state.set_custom_all_reduce(self.rank.spec.get("custom", True))
+        state.init_distributed_environment(
+            world_size=self.rank.world,
+            rank=self.rank.index,
+            distributed_init_method=self.rank.address,
+            local_rank=self.rank.index,
+            backend=dist.get_backend(),
+        )
+        self.rank.teardown.callback(state.destroy_model_parallel)
+        return state
+
+    def _adopt(self, holder: Any) -> None:
+        self.quick = _enabled(getattr(holder, "qr_comm", None))
+        self.custom = self.fusing = _enabled(holder.ca_comm)
+
+
+class Vllm(Dispatcher):
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        os.environ["VLLM_HOST_IP"] = LOOPBACK
+        config = import_module("vllm.config")
+        rank.teardown.enter_context(config.set_current_vllm_config(config.VllmConfig()))
+        self.state = self._join("vllm.distributed.parallel_state")
+        self.state.ensure_model_parallel_initialized(rank.world, 1)
+        self.group = self.state.get_tp_group()
+        self._adopt(self.group.device_communicator)
+        if wrapper := _enabled(getattr(self.group.device_communicator, "aiter_ar_comm", None)):
+            self.custom = self.fusing = wrapper.aiter_ca
+        elif rank.spec.get("fusion"):
+            # Before 0.25 the compiler's fusion pass makes a second communicator for itself.
+            ops = import_module("vllm._aiter_ops").rocm_aiter_ops
+            if hasattr(ops, "initialize_aiter_allreduce"):
+                ops.initialize_aiter_allreduce(self.group.cpu_group, rank.device)
+                self.fusing = _enabled(ops.get_aiter_allreduce())
+
+    def fused(self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Pair:
+        import_module("vllm.kernels.aiter_ops")  # registers the norm that the op falls back to
+        op = import_module("vllm._aiter_ops").rocm_aiter_ops.get_fused_allreduce_rmsnorm_op()
+        return op(x, residual, weight, EPSILON, **self._gemma())  # type: ignore[no-any-return]
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        return self.state.graph_capture(self.rank.device)  # type: ignore[no-any-return]
+
+    def _entries(self) -> Iterator[tuple[Any, str, Callable[..., Kernel]]]:
+        yield from super()._entries()
+        # vLLM calls this kernel itself. Its cast, the last argument, is fixed at start-up.
+        yield (
+            sys.modules.get("aiter"),
+            "qr_all_reduce_rmsnorm",
+            lambda _, x, *rest: self._quick(x, fused=True, cast=rest[-1]),
+        )
+
+    def _regime(self, x: torch.Tensor) -> str:
+        if hasattr(self.quick, "_get_qr_quant_level"):
+            return str(self.regimes()(self.quick._get_qr_quant_level(x)).name)
+        return super()._regime(x)
+
+
+class Sglang(Dispatcher):
+    custom_goes_first = True
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        # initialize_model_parallel needs a whole server's context from 0.5.21.
+        self.group = self._join("sglang.srt.distributed.parallel_state").init_model_parallel_group(
+            [list(range(rank.world))], rank.index, dist.get_backend(), group_name="tp"
+        )
+        self._adopt(self.group)
+
+    def _gemma(self) -> dict[str, bool]:
+        return {}  # SGLang adds Gemma's 1 to the weight beforehand
+
+    def _regime(self, x: torch.Tensor) -> str:
+        regime = super()._regime(x)
+        jit = sys.modules.get("sglang.kernels.ops.communication.quick_all_reduce_hip")
+        int8_below = getattr(jit, "_INT8_BELOW_BYTES", {}).get(self.quick._ptr, 0)
+        return "INT8" if regime == "INT4" and x.nbytes < int8_below else regime
+
+
+class Aiter(Dispatcher):
+    """ATOM serves through these communicators."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        state = self._join("aiter.dist.parallel_state")
+        state.ensure_model_parallel_initialized(rank.world, 1)
+        self.group = state.get_tp_group()
+        # Before 0.1.6.post2 the group holds the communicators itself.
+        self._adopt(getattr(self.group, "device_communicator", self.group))
+
+
+DISPATCHERS = {"torch": Dispatcher, "vllm": Vllm, "sglang": Sglang, "aiter": Aiter}

@@ -1,0 +1,116 @@
+"""The all-reduce probe: a serving engine's backends, timed and checked through its dispatcher."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from commtune.node.launch import Command, Output
+from commtune.programs import probe
+
+SCRIPTS = ("allreduce.py", "dispatchers.py", "numerics.py")
+INPUTS = ("normal", "outliers", "tiny")
+# No backend can return these in fp16.
+BF16_INPUTS = ("large_values", "large_sums")
+
+# The all-reduce alone; followed by add and RMSNorm; the engine's fused call for the three.
+Operation = Literal["plain", "pair", "fused"]
+
+
+class Kernel(NamedTuple):
+    """`backend` is rccl, custom or qr_REGIME. `cast`: bf16 is summed as fp16."""
+
+    backend: str
+    cast: bool = False
+    fused: bool = False
+
+    @property
+    def quick(self) -> bool:
+        return self.backend.startswith("qr_")
+
+    @property
+    def lossy(self) -> bool:
+        return self.cast or (self.quick and self.backend != "qr_fp")
+
+    def __str__(self) -> str:
+        name = f"quick-reduce {self.backend[3:].upper()}" if self.quick else self.backend
+        name = "RCCL" if name == "rccl" else name
+        return ("fused " if self.fused else "") + name + (" (cast)" if self.cast else "")
+
+
+@dataclass(frozen=True)
+class Point:
+    tokens: int
+    graph: bool = True
+    operations: tuple[Operation, ...] = ("plain",)
+
+
+@dataclass(frozen=True)
+class Request:
+    """With `kernels`, the dispatcher is steered to each in turn; without, it is left alone."""
+
+    engine: str  # vllm, sglang, aiter, or torch for none
+    ranks: int
+    hidden: int
+    points: Sequence[Point]
+    dtype: str = "bf16"
+    kernels: Sequence[Kernel] | None = None
+    custom: bool = True  # false for --disable-custom-all-reduce
+    gemma_norm: bool = False
+    error_tokens: Sequence[int] = ()
+    activations: str | None = None  # a file on the node
+    seed: int = 0
+    device: str = "gpu"
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: int
+    operation: Operation
+    ran: Kernel
+    time_us: float
+    wrong: int = 0  # blocks of stale or garbled data
+    errors: dict[str, float] = field(default_factory=dict)  # relative L2, by input
+    overflows: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: list[Row]
+    backends: list[str]  # those that came up
+    software: dict[str, str]
+    failure: str  # empty if the probe ran to its end
+    stopped_in: str  # the backend that it was steered to when it failed, if any
+
+
+def command(request: Request, **launch: Any) -> Command:
+    """`launch` is as for `probe.command`."""
+    spec = {
+        **asdict(request),
+        "fusion": any("fused" in point.operations for point in request.points),
+        "inputs": INPUTS + BF16_INPUTS if request.dtype == "bf16" else INPUTS,
+        # AITER compiles a kernel when it is first called.
+        "step_s": 300,
+    }
+    return probe.command(SCRIPTS, spec, **{"deadline_s": 1200.0, **launch})
+
+
+def read(output: Output) -> Result:
+    records = probe.read(output)
+    rows = [
+        Row(
+            row["tokens"],
+            row["operation"],
+            Kernel(row["backend"], row["cast"], row["fused"]),
+            row["time_us"],
+            row["wrong"],
+            {name: math.inf if e is None else e for name, e in row.get("errors", {}).items()},
+            row.get("overflows", False),
+        )
+        for row in records.of("row")
+    ]
+    backends = records.last("engine").get("backends", [])
+    step = records.last("step").get("name", "")
+    return Result(
+        rows, backends, records.software, records.failure, step if step in backends else ""
+    )
