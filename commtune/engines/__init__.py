@@ -1,1 +1,1 @@
-"""vLLM, SGLang and AITER: variables, routing and message sizes."""
+"""vLLM, SGLang and AITER: recipes, message sizes, and which backend takes an all-reduce."""

@@ -1,0 +1,121 @@
+"""What the all-reduce needs to know about a model."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from commtune.errors import InputError
+from commtune.files import read_json
+
+ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+MAX_HIDDEN, MAX_LAYERS = 1 << 20, 10_000
+
+_DTYPES = {
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+}
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "dim")
+_LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+@dataclass(frozen=True)
+class Model:
+    hidden: int
+    layers: int
+    name: str = ""
+    dtype: str | None = None  # what an engine's `--dtype auto` gives
+    model_type: str = ""
+    architecture: str = ""
+    experts: bool | None = None  # None when unknown
+    quantization: str = ""  # such as `fp8`, `fp8-block` or `quark`
+
+    def __post_init__(self) -> None:
+        if not (0 < self.hidden <= MAX_HIDDEN and 0 < self.layers <= MAX_LAYERS):
+            raise InputError(
+                f"a model needs a hidden size from 1 to {MAX_HIDDEN} and from 1 to {MAX_LAYERS} "
+                f"layers, not {self.hidden} and {self.layers}"
+            )
+
+
+def dtype_name(text: str) -> str:
+    """`bf16`, `fp16` or `fp32`, from any of the engines' spellings."""
+    name = _DTYPES.get(text.strip().lower().removeprefix("torch."))
+    if name is None:
+        raise InputError(f"unknown dtype {text!r}; choose from {', '.join(ELEMENT_BYTES)}")
+    return name
+
+
+def read_model(source: str | Path, offline: bool = False) -> Model:
+    """From a folder, a config.json, a Hugging Face id, or `HIDDENxLAYERS` such as `8192x80`.
+
+    `offline` looks for an id in the local Hugging Face cache only.
+    """
+    text = str(source).strip()
+    path = Path(text).expanduser()
+    if shape := re.fullmatch(r"(\d{1,9})\s*[x,]\s*(\d{1,9})", text, re.ASCII | re.IGNORECASE):
+        return Model(int(shape[1]), int(shape[2]))
+    if len(text) > 1024 or not text:
+        raise InputError("a model is a folder, a config.json, a Hugging Face id or HIDDENxLAYERS")
+    if path.is_dir():
+        mistral = not (path / "config.json").exists() and (path / "params.json").exists()
+        file = path / ("params.json" if mistral else "config.json")
+        return parse_config(read_json(file), path.resolve().name, str(file))
+    if path.exists() or path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
+        name = path.resolve().parent.name if path.stem == "config" else path.stem
+        return parse_config(read_json(path), name, text)
+    return parse_config(read_json(_download(text, offline)), text, text)
+
+
+def parse_config(config: Any, name: str, origin: str) -> Model:
+    if not isinstance(config, dict):
+        raise InputError(f"{origin}: expected a model's config.json, which holds an object")
+    levels = [config]
+    while inner := [
+        levels[0][key] for key in _TEXT_CONFIGS if isinstance(levels[0].get(key), dict)
+    ]:
+        levels.insert(0, inner[0])
+
+    def find(*keys: str) -> Any:
+        """The text model's value comes before that of the model around it."""
+        return next((level[key] for level in levels for key in keys if level.get(key)), None)
+
+    hidden, layers = find(*_HIDDEN), find(*_LAYERS)
+    for value, key in ((hidden, _HIDDEN[0]), (layers, _LAYERS[0])):
+        if type(value) is not int:
+            raise InputError(
+                f"{origin}: {key} is missing or not a whole number; "
+                "give the model as HIDDENxLAYERS instead, such as 8192x80"
+            )
+    dtype = _DTYPES.get(str(find("dtype", "torch_dtype")))
+    architectures = config.get("architectures") or find("architectures")
+    quantization = find("quantization_config")
+    quantization = quantization if isinstance(quantization, dict) else {}
+    return Model(
+        hidden=hidden,
+        layers=layers,
+        name=name,
+        dtype=None if dtype == "fp32" else dtype,  # the engines serve fp32 weights in 16 bits
+        model_type=str(find("model_type") or ""),
+        architecture=str(architectures[0]) if isinstance(architectures, list) else "",
+        experts=bool(find(*_EXPERTS, "moe")),
+        quantization=str(quantization.get("quant_method") or "")
+        + ("-block" if quantization.get("weight_block_size") else ""),
+    )
+
+
+def _download(repository: str, offline: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "config.json", local_files_only=offline))
+    except Exception as error:  # its HTTP library's errors share no base class
+        reason = "not in the Hugging Face cache" if offline else "Hugging Face did not give it"
+        raise InputError(
+            f"model {repository}: no such file or folder, and {reason} ({type(error).__name__}). "
+            "Give its folder or config.json, or HIDDENxLAYERS such as 8192x80. "
+            "A gated model needs HF_TOKEN."
+        ) from None

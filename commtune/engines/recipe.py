@@ -1,0 +1,209 @@
+"""A user's recipe: the serve command and its variables, safe to store and to print."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from commtune.config.yamlfile import read_yaml
+from commtune.engines.flags import Flags, Options, merge_flags, options, split
+from commtune.engines.pasted import MAX_BYTES, Pasted
+from commtune.engines.rules import variables
+from commtune.errors import InputError
+from commtune.files import read_text
+from commtune.secrets import HIDDEN, SECRET_NAME, hide_secrets, is_secret
+
+# The variables that may be stored. Any other could be a secret under a name of its own.
+_SHOWN = re.compile(
+    r"(VLLM|SGLANG|SGL|AITER|ATOM|ROCM|ROCR|HIP|HSA|GPU|NCCL|RCCL|MORI|CUDA|AMDGCN|MIOPEN|TRITON)_"
+    r"|(PY)?TORCH|LD_PRELOAD$|LD_LIBRARY_PATH$|.*(QUICK_?REDUCE|QUANTIZATION|_SIZE_BYTES_MB|BF16)",
+    re.IGNORECASE,
+)
+_KEY_FLAG = re.compile(r"-(key|keys|token|password|secret)$")
+_JSON_PAIR = re.compile(r'"([\w-]{1,100})"\s{0,20}:\s{0,20}"([^"]{1,4096})"')
+_URL_PASSWORD = re.compile(r"://([^/\s@]{1,4096})@")
+
+
+class _Private:
+    """The recipe as written. It has no text form and no JSON form."""
+
+    def __init__(self, pasted: Pasted | None = None) -> None:
+        self.argv = pasted.argv if pasted else []
+        self.inherited: list[str] = []
+        self.env = pasted.env if pasted else {}
+        self.unknown = pasted.expander.unknown if pasted else set()
+        self.secrets: list[str] = []
+
+
+@dataclass(frozen=True)
+class Recipe:
+    engine: str | None = None  # None when there are only variables
+    argv: tuple[str, ...] = ()  # the serve command, without any docker or launcher before it
+    args: tuple[str, ...] = ()  # its arguments, after those of its --config file
+    env: Mapping[str, str] = field(default_factory=dict)  # variables of the engines, ROCm and torch
+    unset: tuple[str, ...] = ()
+    image: str | None = None  # if it is a docker command
+    notes: tuple[str, ...] = ()
+    _private: _Private = field(default_factory=_Private, repr=False, compare=False)
+
+    @property
+    def options(self) -> Options:
+        return options(self.args)
+
+    @property
+    def model(self) -> str | None:
+        command = Options(self.argv).values("")
+        named = command[command.index("serve") + 1 :] if "serve" in command else ()
+        return next(iter(named), None) or self.options.text("--model")
+
+    @property
+    def tp(self) -> int | None:
+        """The engines default to 1. None when there is no command."""
+        if not self.argv:
+            return None
+        return self.options.count("--tensor-parallel-size") or 1
+
+    @property
+    def overlap(self) -> tuple[str, ...]:
+        """The settings that run communication on a stream beside compute."""
+        flags = ("--enable-dbo", "--enable-two-batch-overlap", "--enable-tbo")
+        streams = [
+            name
+            for name, value in self.env.items()
+            if re.search("(MULTI|DUAL)_STREAM$", name)
+            and "DISABLE" not in name
+            and value.lower() in ("1", "true")
+        ]
+        return (*(flag for flag in flags if flag in self.options), *streams)
+
+    def merged(self, flags: Flags) -> list[str]:
+        """`argv` with a bundle's flags."""
+        return [self.hide(word) for word in self._merged(flags)]
+
+    def to_run(self, flags: Flags | None = None) -> tuple[list[str], dict[str, str]]:
+        """The command and all its variables, with their secrets. Never store or print these."""
+        argv = self._merged(flags or {})
+        if missing := [word for word in argv if word in self._private.unknown]:
+            raise InputError(
+                f"the recipe does not say what {self.hide(missing[0])} is; set it there"
+            )
+        return argv, dict(self._private.env)
+
+    def hide(self, text: str) -> str:
+        """`text`, such as the server's log, without the recipe's secrets."""
+        for secret in self._private.secrets:
+            if len(secret) >= 8:
+                text = text.replace(secret, HIDDEN)
+            else:
+                text = re.sub(rf"(?<![\w.-]){re.escape(secret)}(?![\w.-])", HIDDEN, text)
+        return text
+
+    def _merged(self, flags: Flags) -> list[str]:
+        return merge_flags(self._private.argv or self.argv, flags, self._private.inherited)
+
+
+def read_recipe(path: Path, environ: Mapping[str, str] = os.environ) -> Recipe:
+    """`environ` supplies the values of `$NAME` that the file does not set."""
+    return parse_recipe(read_text(path, MAX_BYTES), str(path), path.parent, environ)
+
+
+def recipe_from_argv(argv: Sequence[str], environ: Mapping[str, str] = os.environ) -> Recipe:
+    """From a command that a shell has already split."""
+    return parse_recipe(shlex.join(argv), "the command", environ=environ)
+
+
+def parse_recipe(
+    text: str,
+    origin: str = "the recipe",
+    folder: Path = Path(),
+    environ: Mapping[str, str] = os.environ,
+) -> Recipe:
+    pasted = Pasted(folder, environ)
+    try:
+        pasted.read(text, origin)
+    except InputError as error:
+        raise InputError(hide_secrets(str(error), pasted.env)) from None
+    private = _Private(pasted)
+    for name, value in list(private.env.items()):
+        if f"{name}={value}" in private.unknown:
+            if name in variables():
+                raise InputError(f"{origin}: {name} depends on a variable that is not set")
+            del private.env[name]
+            if _SHOWN.match(name):
+                pasted.notes.append(f"{name} is left out: it depends on a variable that is not set")
+    if config := Options(pasted.argv).text("--config"):
+        private.inherited = _config_flags(folder / config)
+    private.secrets = _secrets([*private.inherited, *pasted.argv], {**environ, **pasted.env})
+    hide = Recipe(_private=private).hide
+    argv = tuple(map(hide, pasted.argv))
+    arguments = argv[pasted.first_argument :]
+    flags = [word for option in split(arguments) if option.name for word in option.words]
+    return Recipe(
+        engine=pasted.engine,
+        argv=argv,
+        args=(*map(hide, private.inherited), *flags),
+        env={
+            name: value for name, value in private.env.items() if is_shown(name, value, hide(value))
+        },
+        unset=tuple(sorted(filter(_SHOWN.match, pasted.unset))),
+        image=pasted.image and hide(pasted.image),
+        notes=tuple(map(hide, pasted.notes)),
+        _private=private,
+    )
+
+
+def is_shown(name: str, value: str, hidden: str) -> bool:
+    """Whether a variable may be stored. `hidden` is its value without any secret."""
+    if name in variables():
+        return len(value) < 8 or value == hidden
+    return bool(_SHOWN.match(name)) and not _KEY_FLAG.search(_dashed(name)) and value == hidden
+
+
+def _dashed(name: str) -> str:
+    return "-" + name.lower().replace("_", "-")
+
+
+def _secrets(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """Longest first, as one may contain another."""
+    pairs = list(env.items())
+    found = set()
+    for option in split(words):
+        name = option.keys[-1] if option.keys else option.name
+        pairs += [(name, value) for value in option.values]
+        if _KEY_FLAG.search(_dashed(name)) and re.search(SECRET_NAME, name):
+            found |= set(option.values)  # however short
+    for text in (*words, *env.values()):
+        pairs += _JSON_PAIR.findall(text)
+        found |= set(_URL_PASSWORD.findall(text))
+    found |= {value for name, value in pairs if is_secret(name, value)}
+    return sorted((text for text in found if text and text[0] != "$"), key=len, reverse=True)
+
+
+def _config_flags(path: Path) -> list[str]:
+    """The flags in a server's --config file."""
+    document = read_yaml(path)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: expected a mapping of server flags")
+    words = []
+    for key, value in document.items():
+        value = _typed(value)
+        if isinstance(value, dict):
+            words += [f"--{key}", json.dumps(value)]
+        elif value is True:
+            words.append(f"--{key}")
+        elif value is not False and value is not None:
+            words += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def _typed(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"0|-?[1-9]\d{0,17}", value, re.ASCII):
+        return int(value)
+    return {"true": True, "false": False}.get(str(value).lower(), value)

@@ -1,0 +1,144 @@
+"""The all-reduces of a step: how many tokens each carries once padded, and how many there are."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from commtune.engines.deployment import MAX_TOKENS, Deployment
+from commtune.engines.flags import parse_count
+from commtune.errors import InputError
+
+MAX_GRAPH = 1 << 16
+_ATOM_GRAPHS = (1, 2, 4, 8, 16, 32, 48, 64, 128, 256, 512)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kind of forward pass."""
+
+    requests: int  # 0 for prefill
+    tokens: int  # padded
+    bytes: int  # of each all-reduce
+    graph: bool  # replayed from a captured graph
+    weight: float = 1.0
+
+    @property
+    def prefill(self) -> bool:
+        return self.requests == 0
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The all-reduces in one step."""
+
+    fusable: int  # an RMSNorm follows: these go by `Router.fused`
+    plain: int  # never fused: these go by `Router.backend`
+
+
+def calls(deployment: Deployment) -> Calls:
+    """One after the embedding, and one after each layer's attention and its MLP or experts."""
+    if deployment.model is None:
+        raise InputError("the number of all-reduces in a step needs a model")
+    # vLLM's pass matches them all. The others leave the embedding's, and SGLang the last one too.
+    plain = {"vllm": 0, "aiter": 1, "sglang": 2}[deployment.engine]
+    return Calls(2 * deployment.model.layers + 1 - plain, plain)
+
+
+def decode_steps(deployment: Deployment, concurrencies: Mapping[int, float]) -> list[Step]:
+    """A step for each concurrency, with its weight. Two may share a size."""
+    graphs = graph_tokens(deployment)
+    query = 1 + deployment.speculative
+    limit = deployment.options.count("--max-num-seqs") or MAX_TOKENS
+    if deployment.engine != "sglang":  # whose chunk limits only prefill
+        limit = min(limit, deployment.chunk // query)
+    steps = []
+    for requests, weight in sorted(concurrencies.items()):
+        if requests < 1:
+            raise InputError(f"a concurrency must be 1 or more, not {requests}")
+        tokens = max(min(requests, limit), 1) * query
+        index = bisect_left(graphs, tokens)
+        captured = index < len(graphs)
+        tokens = graphs[index] if captured else tokens
+        steps.append(Step(requests, tokens, tokens * deployment.token_bytes, captured, weight))
+    return steps
+
+
+def prefill_step(deployment: Deployment, tokens: int | None = None) -> Step:
+    """By default a full chunk, which is the largest message."""
+    tokens = min(tokens or deployment.chunk, deployment.chunk)
+    return Step(0, tokens, tokens * deployment.token_bytes, graph=False)
+
+
+def graph_tokens(deployment: Deployment) -> list[int]:
+    """The token counts of the captured decode graphs, in rising order."""
+    if "--enforce-eager" in deployment.options:
+        return []
+    query = 1 + deployment.speculative
+    if deployment.engine == "vllm":
+        return _vllm(deployment, query)
+    listed = _counts("the graph sizes", deployment.options.values("--cudagraph-capture-sizes"))
+    if deployment.engine == "sglang":
+        return [requests * query for requests in _sglang(deployment, listed)]
+    most = deployment.options.count("--max-num-seqs") or MAX_GRAPH
+    return [requests * query for requests in listed or _ATOM_GRAPHS if requests <= most]
+
+
+def _vllm(deployment: Deployment, query: int) -> list[int]:
+    flags = deployment.options
+    config = flags.json("--compilation-config")
+    level = flags.text("--optimization-level")
+    if str(config.get("cudagraph_mode", "none" if level == "0" else "")).lower() in ("none", "0"):
+        return []
+    requests = flags.count("--max-num-seqs") or 1024
+    if listed := _counts("the graph sizes", config.get("decode_cudagraph_capture_request_sizes")):
+        return [count * query for count in listed if count <= requests]
+    sizes = _counts("the graph sizes", flags.values("--cudagraph-capture-sizes"))
+    sizes = sizes or _counts("cudagraph_capture_sizes", config.get("cudagraph_capture_sizes"))
+    if not sizes:
+        asked = flags.count("--max-cudagraph-capture-size")
+        asked = asked or config.get("max_cudagraph_capture_size")
+        (most,) = _counts("the largest graph", [asked or min(2 * requests * query, 512)])
+        most = min(most, deployment.chunk)
+        small = range(1, 33) if flags.text("--performance-mode") == "interactivity" else (1, 2, 4)
+        sizes = [*small, *range(8, 256, 8), *range(256, most + 1, 16), deployment.chunk]
+        if not asked:
+            counts = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)] if query > 1 else []
+            sizes += [count * query for count in (*counts, requests) if count <= requests]
+        sizes = [size for size in sizes if size <= most]
+    sizes = [size for size in sizes if size <= deployment.chunk]
+    # A decode graph holds whole requests, so each size is rounded up to a multiple of the query.
+    whole = {-(-size // query) for size in sizes if -(-size // query) * query <= max(sizes)}
+    return sorted({min(count, requests) * query for count in whole})
+
+
+def _sglang(deployment: Deployment, listed: list[int]) -> list[int]:
+    flags = deployment.options
+    decode = flags.json("--cuda-graph-config").get("decode")
+    decode = decode if isinstance(decode, dict) else {}
+    if decode.get("backend", flags.text("--cuda-graph-backend-decode")) == "disabled":
+        return []
+    if listed := _counts("--cuda-graph-config", decode.get("bs")) or listed:
+        return listed
+    asked = decode.get("max_bs") or flags.count("--max-cudagraph-capture-size")
+    if "graphs_cover_requests" in deployment.features:
+        asked = asked or flags.count("--max-num-seqs")
+    (most,) = _counts("the largest graph", [asked or 512])
+    if "--disable-cuda-graph-padding" in flags:
+        return list(range(1, most + 1))
+    if deployment.speculative:
+        sizes = [*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8)]
+        sizes += range(272, most, 16)
+    else:
+        sizes = [1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, most, 32)]
+    return [*(size for size in sizes if size < most), most]
+
+
+def _counts(name: str, written: Any) -> list[int]:
+    """From `1 2 4`, `[1,2,4]` or a JSON list."""
+    items = written if isinstance(written, (list, tuple)) else [written] if written else []
+    words = " ".join(map(str, items)).strip("[]").replace(",", " ").split()
+    counts = sorted({parse_count(name, word) for word in words})
+    if (items and not counts) or not all(0 < count <= MAX_GRAPH for count in counts):
+        raise InputError(f"{name} must be from 1 to {MAX_GRAPH}")
+    return counts
