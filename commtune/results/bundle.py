@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -207,6 +207,12 @@ class Knobs(Entry):
             hint = nearest(id, by_id) if by_id else "it has none"
             raise InputError(f"the run has no bundle {id!r}: {hint}")
         return by_id[id.lower()]
+
+    def choose(self, ids: Sequence[str]) -> list[Bundle]:
+        """The bundles named, or else the exact ones that have not failed their gate."""
+        if ids:
+            return list({bundle.id: bundle for bundle in map(self.bundle, ids)}.values())
+        return [bundle for bundle in self.bundles if not bundle.numerics and not bundle.failed]
 
     @model_validator(mode="after")
     def _distinct_ids(self) -> "Knobs":

@@ -35,13 +35,6 @@ class Merge:
     dropped_files: dict[str, str] = field(default_factory=dict)  # what nothing names any more
 
 
-def choose(knobs: Knobs, ids: Sequence[str]) -> list[Bundle]:
-    """The bundles that ask to enter: those named, or else the exact ones that did not fail."""
-    if ids:
-        return list({bundle.id: bundle for bundle in map(knobs.bundle, ids)}.values())
-    return [bundle for bundle in knobs.bundles if not bundle.numerics and not bundle.failed]
-
-
 def merge(text: str, origin: Path, knobs: Knobs, ids: Sequence[str], folder: Path) -> Merge:
     """`text` with the run merged in. `folder` is where servers will find the rule files.
 
@@ -49,7 +42,7 @@ def merge(text: str, origin: Path, knobs: Knobs, ids: Sequence[str], folder: Pat
     """
     _check(parse_json(text, origin), origin)
     catalog = _Catalog(text, knobs, folder)
-    chosen = choose(knobs, ids)
+    chosen = knobs.choose(ids)
     scopes = {bundle.scope for bundle in (chosen if ids else knobs.bundles)}
     scopes.update(() if ids else knobs.scopes)
     ours = {_id(entry): entry for entry in catalog.entries("bundles") if _is_ours(entry)}

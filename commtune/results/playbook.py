@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from commtune.errors import InputError, RunError
 from commtune.files import read_text, write_atomic, writing
 from commtune.results.bundle import Knobs, read_knobs
-from commtune.results.merge import NEW_CATALOG, Merge, choose, merge
+from commtune.results.merge import NEW_CATALOG, Merge, merge
 from commtune.units import MIB
 
 MAX_BYTES = 8 * MIB
@@ -59,7 +59,7 @@ def update_playbook(
 
 
 def _plan(knobs: Knobs, catalog: Path, ids: Sequence[str], files_at: Path | None) -> Update:
-    for bundle in choose(knobs, ids):
+    for bundle in knobs.choose(ids):
         if bundle.gate and bundle.failed:
             raise InputError(
                 f"{bundle.id} failed its gate, so it cannot enter a playbook: {bundle.gate.reason}"
@@ -87,7 +87,7 @@ def _plan(knobs: Knobs, catalog: Path, ids: Sequence[str], files_at: Path | None
 
 
 def _unmeasured(knobs: Knobs, ids: Sequence[str]) -> str:
-    for bundle in choose(knobs, ids):
+    for bundle in knobs.choose(ids):
         if bundle.source != "measured":
             return f"{bundle.id} is {bundle.source}, and only measured bundles enter a playbook"
     sources = {bundle.source for bundle in knobs.bundles} or {knobs.source or "measured"}
