@@ -108,7 +108,7 @@ def deploy(
         version=release,
         aiter=release if name == "aiter" else rules.release(aiter) if aiter else assumed,
         gfx=gfx,
-        tp=recipe.tp or DEFAULT_TP if tp is None else tp,
+        tp=next(size for size in (tp, recipe.tp, DEFAULT_TP) if size is not None),
         dtype=dtype_name(written),
         env={**image, **recipe.env},
         args=recipe.args,

@@ -3,6 +3,7 @@
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
@@ -27,10 +28,21 @@ _DOCKER_SWITCHES = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Source:
+    text: str
+    origin: str  # names it in errors
+    folder: Path = Path()  # where the files that it names are
+
+    @classmethod
+    def file(cls, path: Path) -> "Source":
+        return cls(read_text(path, MAX_BYTES), str(path), path.parent)
+
+
 class Pasted:
     """Reads env files, `export` lines, `docker run` lines and a serve command, in any mix."""
 
-    def __init__(self, folder: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str]) -> None:
         self.env: dict[str, str] = {}
         self.unset: set[str] = set()
         self.engine: str | None = None
@@ -39,11 +51,22 @@ class Pasted:
         self.image: str | None = None
         self.notes: list[str] = []
         self.expander = Expander(ChainMap(self.env, dict(environ)))
-        self._folder = folder
+        self.folder = Path()  # of the text being read, and in the end of the serve command
         self._files = 0
         self._open_blocks = 0
+        self._understood = False
 
-    def read(self, text: str, origin: str, depth: int = 0) -> None:
+    def read(self, source: Source) -> None:
+        served, folder = bool(self.argv), self.folder
+        self.folder = source.folder
+        self._understood = False
+        self._read(source.text, source.origin, 0)
+        if not self._understood and any(statements(source.text, source.origin)):
+            raise InputError(f"{source.origin}: found no NAME=VALUE and no serve command")
+        if served:
+            self.folder = folder
+
+    def _read(self, text: str, origin: str, depth: int) -> None:
         if depth > MAX_NESTING:
             raise InputError(f"{origin}: nested deeper than the limit of {MAX_NESTING} levels")
         for statement in statements(text, origin):
@@ -91,7 +114,7 @@ class Pasted:
             if name in ("docker", "podman") and {"run", "create", "exec"} & set(rest):
                 self._docker(words[index + (3 if rest[0] == "container" else 2) :], depth)
             elif name in ("bash", "sh") and rest[1:] and re.fullmatch(r"-\w*c", rest[0]):
-                self.read(rest[1], "its shell command", depth + 1)
+                self._read(rest[1], "its shell command", depth + 1)
             elif name in ("vllm", "sglang") and rest[:1] == ["serve"]:
                 self._serve(name, words[index:], 2)
             elif word == "-m" and index and rest and (engine := _module_engine(rest[0])):
@@ -151,12 +174,12 @@ class Pasted:
         return words[index:]
 
     def _include(self, name: str, depth: int, needed: bool) -> None:
-        path = self._folder / Path(name).expanduser()
+        path = self.folder / Path(name).expanduser()
         self._files += 1
         if self._files > MAX_FILES:
             raise InputError(f"more than the limit of {MAX_FILES} other files are read")
         if needed or (path.is_file() and path.suffix == ".env") or path.name == ".env":
-            self.read(read_text(path, MAX_BYTES), str(path), depth + 1)
+            self._read(read_text(path, MAX_BYTES), str(path), depth + 1)
         else:
             self.notes.append(f"the recipe sources {path.name}, which is not read")
 
@@ -165,10 +188,12 @@ class Pasted:
             raise InputError("this is a second serve command; keep one")
         self._check_unconditional("the serve command")
         self.engine, self.argv, self.first_argument = engine, argv, first_argument
+        self._understood = True
 
     def _set(self, name: str, value: str) -> None:
         if name in variables():
             self._check_unconditional(name)
+        self._understood = True
         self.env[name] = value
         self.unset.discard(name)
 
@@ -177,6 +202,7 @@ class Pasted:
             self._check_unconditional(name)
         self.env.pop(name, None)
         self.unset.add(name)
+        self._understood = True
 
     def _check_unconditional(self, what: str) -> None:
         if self._open_blocks > 0:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from commtune.config.yamlfile import read_yaml
 from commtune.engines.flags import Flags, Options, merge_flags, options, split
-from commtune.engines.pasted import MAX_BYTES, Pasted
+from commtune.engines.pasted import Pasted, Source
 from commtune.engines.rules import variables
+from commtune.engines.script import ASSIGNMENT
 from commtune.errors import InputError
-from commtune.files import read_text
 from commtune.secrets import HIDDEN, SECRET_NAME, hide_secrets, is_secret
 
 # The variables that may be stored. Any other could be a secret under a name of its own.
@@ -62,9 +62,8 @@ class Recipe:
     @property
     def tp(self) -> int | None:
         """The engines default to 1. None when there is no command."""
-        if not self.argv:
-            return None
-        return self.options.count("--tensor-parallel-size") or 1
+        given = self.options.count("--tensor-parallel-size")
+        return 1 if given is None and self.argv else given
 
     @property
     def overlap(self) -> tuple[str, ...]:
@@ -107,7 +106,7 @@ class Recipe:
 
 def read_recipe(path: Path, environ: Mapping[str, str] = os.environ) -> Recipe:
     """`environ` supplies the values of `$NAME` that the file does not set."""
-    return parse_recipe(read_text(path, MAX_BYTES), str(path), path.parent, environ)
+    return join_recipes([Source.file(path)], environ)
 
 
 def recipe_from_argv(argv: Sequence[str], environ: Mapping[str, str] = os.environ) -> Recipe:
@@ -121,30 +120,52 @@ def parse_recipe(
     folder: Path = Path(),
     environ: Mapping[str, str] = os.environ,
 ) -> Recipe:
-    pasted = Pasted(folder, environ)
-    try:
-        pasted.read(text, origin)
-    except InputError as error:
-        raise InputError(hide_secrets(str(error), pasted.env)) from None
+    return join_recipes([Source(text, origin, folder)], environ)
+
+
+def variable_source(text: str) -> Source:
+    """One `NAME=VALUE` as a shell has already unquoted it, or a pasted line."""
+    several = re.search(r"\s(-e\s|--env|export\s|[A-Z_]{3,}=|(vllm|sglang) serve|-m\s)", text)
+    return Source(
+        shlex.quote(text) if ASSIGNMENT.fullmatch(text) and not several else text, "--env"
+    )
+
+
+def join_recipes(
+    sources: Sequence[Source], environ: Mapping[str, str] = os.environ, flags: Sequence[str] = ()
+) -> Recipe:
+    """As if one followed the other in a single file, with more `flags` for the server."""
+    pasted = Pasted(environ)
+    for source in sources:
+        try:
+            pasted.read(source)
+        except InputError as error:
+            raise InputError(hide_secrets(str(error), pasted.env)) from None
+    loose = [] if pasted.argv else list(flags)
+    pasted.argv += flags if pasted.argv else ()
     private = _Private(pasted)
     for name, value in list(private.env.items()):
         if f"{name}={value}" in private.unknown:
             if name in variables():
-                raise InputError(f"{origin}: {name} depends on a variable that is not set")
+                raise InputError(f"{name} depends on a variable that the recipe does not set")
             del private.env[name]
             if _SHOWN.match(name):
                 pasted.notes.append(f"{name} is left out: it depends on a variable that is not set")
-    if config := Options(pasted.argv).text("--config"):
-        private.inherited = _config_flags(folder / config)
-    private.secrets = _secrets([*private.inherited, *pasted.argv], {**environ, **pasted.env})
+    if config := Options([*pasted.argv, *loose]).text("--config"):
+        path = (pasted.folder / config).absolute()  # the command is run from other folders
+        private.inherited = _config_flags(path)
+        private.argv = merge_flags(pasted.argv, {"--config": str(path)}) if pasted.argv else []
+    private.secrets = _secrets(
+        [*private.inherited, *pasted.argv, *loose], {**environ, **pasted.env}
+    )
     hide = Recipe(_private=private).hide
-    argv = tuple(map(hide, pasted.argv))
-    arguments = argv[pasted.first_argument :]
-    flags = [word for option in split(arguments) if option.name for word in option.words]
+    argv = tuple(map(hide, private.argv))
+    arguments = [*argv[pasted.first_argument :], *map(hide, loose)]
+    args = [word for option in split(arguments) if option.name for word in option.words]
     return Recipe(
         engine=pasted.engine,
         argv=argv,
-        args=(*map(hide, private.inherited), *flags),
+        args=(*map(hide, private.inherited), *args),
         env={
             name: value for name, value in private.env.items() if is_shown(name, value, hide(value))
         },

@@ -1,0 +1,92 @@
+"""What a user should know about a deployment, beyond its routes and its dead variables."""
+
+from collections.abc import Iterator
+
+from commtune.engines import rules
+from commtune.engines.bugs import known_bugs
+from commtune.engines.deployment import unmodelled
+from commtune.engines.reading import Reading
+from commtune.engines.routing import Router
+from commtune.engines.sizes import prefill_step
+from commtune.units import KIB, format_size
+
+
+def warnings(router: Router) -> list[str]:
+    """The gravest first."""
+    stopping = [name for name, outcome in router.invalid.items() if outcome == "stops"]
+    return [
+        *(f"the server will not start: {router.deployment.title} rejects {n}" for n in stopping),
+        *version_warnings(router),
+        *(f"{kind} is not modelled" for kind in unmodelled(router.deployment)),
+        *(f"known bug: {bug}" for bug in known_bugs(router)),
+        *filter(None, [router.override]),
+        *_thresholds(router),
+        *_fusion(router),
+    ]
+
+
+def version_warnings(router: Router) -> Iterator[str]:
+    deployment = router.deployment
+    engine, aiter = rules.engines()[deployment.engine], rules.engines()["aiter"]
+    if deployment.version > engine.newest:
+        yield (
+            f"{deployment.title} is newer than the newest version known, {engine.newest}; "
+            "that version's rules are shown, and they may have changed"
+        )
+    read = Reading(deployment)
+    window = any(read.text(role) is not None for role in ("ceiling", "floor"))
+    if engine is not aiter and window and deployment.aiter > aiter.newest:
+        yield (
+            f"AITER {deployment.aiter} is newer than the newest version known, {aiter.newest}; "
+            "its custom all-reduce may read its limits differently"
+        )
+
+
+def _thresholds(router: Router) -> Iterator[str]:
+    deployment, qr, custom = router.deployment, router.qr, router.custom
+    for gap in router.gaps():
+        assert gap.high is not None
+        low, high = format_size(gap.low), format_size(gap.high)
+        yield f"sizes from {low} to {high} fall between the engine's kernels, and go to RCCL"
+    if custom and 0 < custom.ceiling < 4 * KIB:
+        yield f"AITER_CUSTOM_AR_MAX_SIZE is in bytes: at {custom.ceiling}, no real message fits"
+    limit = Reading(deployment).value("one_stage_max")
+    if router.fusion and limit and 0 < limit <= 4 * KIB:
+        yield f"AITER_AR_1STAGE_MAX_KB is in bytes despite its name: {limit} admits no real message"
+    if qr and qr.maximum <= 0:
+        yield "in vLLM a quick-reduce maximum of 0 means 0 bytes, so quick-reduce never runs"
+    elif qr and deployment.model and (chunk := prefill_step(deployment)).bytes > qr.maximum:
+        yield (
+            f"a full prefill chunk of {chunk.tokens} tokens is {format_size(chunk.bytes)}, above "
+            f"quick-reduce's maximum of {format_size(qr.maximum)}"
+        )
+    if qr and qr.regime == "FP" and not router.exact:
+        yield "quick-reduce FP is not exact with the cast on: it sums bf16 in fp16"
+    if deployment.engine == "sglang" and "regime" in deployment.roles:
+        name = deployment.roles["regime"].name
+        if name not in deployment.env:
+            yield f"SGLang's ROCm images export {name}=INT8, which is lossy; set NONE to be sure"
+
+
+def _fusion(router: Router) -> Iterator[str]:
+    deployment, fusion, qr = router.deployment, router.fusion, router.qr
+    model = deployment.model
+    if "--enable-dbo" in deployment.options or "--enable-tbo" in deployment.options:
+        yield "two-batch overlap splits large steps, so their messages are half the size shown"
+    if fusion is None:
+        return
+    if model is None:
+        yield (
+            f"fusion is on: most all-reduces up to {format_size(fusion.largest)} are fused with "
+            "RMSNorm and may bypass these thresholds; give the model to see which"
+        )
+        return
+    if qr is None:
+        return
+    routes = [(router.backend(size), router.fused(size).backend) for size in router.edges()]
+    if any(plain.startswith("qr_") and fused == "custom" for plain, fused in routes):
+        yield "fused all-reduces bypass quick-reduce at sizes where plain ones take it"
+    if ("qr_int8", "qr_fp8") in routes:
+        yield "vLLM's fused quick-reduce runs in AITER, which reads INT8's number as FP8"
+    if deployment.engine == "vllm" and model.quantization == "fp8-block":
+        yield "an all-reduce that vLLM also fuses with FP8 quantization never takes quick-reduce"
