@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 HIDDEN = "<hidden>"
 SECRET_NAME = r"(?i)(^|[_-])(token|secret|(api)?key|passw(or)?d|credentials?|auth)($|[_-])"
@@ -23,3 +24,15 @@ def hide_secrets(text: str, env: Mapping[str, str | None] | None = None) -> str:
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
     return text
+
+
+def hide_in(document: Any, name: str = "") -> Any:
+    """JSON data without its secrets: those in its text, and the values of secret keys and flags."""
+    if isinstance(document, dict):
+        return {key: hide_in(value, key) for key, value in document.items()}
+    if isinstance(document, list):
+        flags = [item if str(item).startswith("--") else "" for item in ["", *document]]
+        return [hide_in(item, flag) for item, flag in zip(document, flags, strict=False)]
+    if isinstance(document, str):
+        return HIDDEN if is_secret(name, document) else hide_secrets(document)
+    return document

@@ -160,7 +160,9 @@ def environment(job: dict[str, Any]) -> dict[str, str]:
 
 def secrets_in(env: dict[str, str], job: dict[str, Any]) -> dict[str, str]:
     name, value = job["secret"]
-    return {key: text for key, text in env.items() if re.search(name, key) and re.match(value, text)}
+    return {
+        key: text for key, text in env.items() if re.search(name, key) and re.match(value, text)
+    }
 
 
 def run(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
@@ -173,11 +175,14 @@ def run(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
             text = text.replace(secret, "<hidden>")
         return text
 
-    scratch.mkdir(mode=0o700)
+    scratch.mkdir(mode=0o700, exist_ok=True)  # two nodes of a launch may share a /tmp
+    if scratch.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{scratch} belongs to someone else")
     try:
         for name, text in job["files"].items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / name).write_text(text, encoding="utf-8")
+            with contextlib.suppress(FileExistsError), (scratch / name).open("xb") as file:
+                file.write(text.encode())
         start = time.monotonic()
         try:
             child = Supervisor(job["argv"], env, job["output_limit"], job["cwd"] or str(scratch))
@@ -247,7 +252,9 @@ def relay(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
                 break
     text = child.finish(job["token"], job["grace_s"] + 1)
     answer = read_answer(text)
-    return {"error": ended_early or text.strip()[-500:] or "no answer"} if answer is None else answer
+    return (
+        {"error": ended_early or text.strip()[-500:] or "no answer"} if answer is None else answer
+    )
 
 
 def read_answer(text: str) -> dict[str, Any] | None:
@@ -268,7 +275,9 @@ def main() -> None:
             os._exit(0)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
-        answer = {"run": run, "inspect": inspect, "reap": reap, "relay": relay}[job["do"]](job, stops)
+        answer = {"run": run, "inspect": inspect, "reap": reap, "relay": relay}[job["do"]](
+            job, stops
+        )
     except OSError as error:
         answer = {"error": str(error)}
     with contextlib.suppress(BrokenPipeError):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 # In arguments and variables, stands for the command's own scratch folder on the node.
 SCRATCH = "{scratch}"
+# Likewise, stands for the name that marks the processes of the launch.
+TOKEN = "{token}"
 
 # Variables to set; None means that the variable must be absent.
 Env = Mapping[str, str | None]

@@ -13,7 +13,7 @@ from typing import Any
 
 from commtune.errors import RunError
 from commtune.node import agent
-from commtune.node.launch import SCRATCH, Command, Env, Output
+from commtune.node.launch import SCRATCH, TOKEN, Command, Env, Output
 from commtune.secrets import SECRET_NAME, SECRET_VALUE
 
 ARGUMENT_LIMIT = 100_000  # Linux allows 128 KiB for one argument
@@ -23,6 +23,7 @@ PREFIX_START_S = 120.0
 RECORDED_VARIABLES = (
     *("NCCL_", "RCCL_", "HSA_", "HIP_", "GPU_", "ROCR_", "ROCM_", "CUDA_", "MORI_"),
     *("VLLM_", "SGLANG_", "AITER_", "ATOM_", "LD_LIBRARY_PATH", "LD_PRELOAD", "SLURM_JOB_ID"),
+    "SLURMD_NODENAME",
 )
 
 
@@ -89,7 +90,7 @@ class Shell:
 
     def start(self, command: Command, token: str) -> Job:
         def place(text: str) -> str:
-            return text.replace(SCRATCH, str(agent.scratch_of(token)))
+            return text.replace(SCRATCH, str(agent.scratch_of(token))).replace(TOKEN, token)
 
         env = {**self.access.env, **command.env}
         return self._send(

@@ -1,0 +1,153 @@
+"""Ray: joining the user's cluster or starting a private one, and one actor for each node."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from commtune.cluster.node import Call
+from commtune.cluster.worker import Worker
+from commtune.errors import CommtuneError, RunError
+
+# The engines' communicators need every GPU visible, as the node's owner left them.
+KEEP_DEVICES = {
+    f"RAY_EXPERIMENTAL_NOSET_{name}_VISIBLE_DEVICES": "1" for name in ("HIP", "ROCR", "CUDA")
+}
+PLACEMENT_S = 180
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a worker runs. Without a Ray node's id, anywhere."""
+
+    name: str
+    address: str = "127.0.0.1"
+    node_id: str = ""
+    gpus: float = 0
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray listens on loopback, asks for a token, and calls no one."""
+    # With this file in its home, Ray does not ask cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        **KEEP_DEVICES,
+    }
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants and constants.ENABLE_RAY_CLUSTER:
+        raise RunError("Ray is already imported, so a private one cannot be kept on loopback")
+    # A short path: those of Ray's sockets are limited to 107 bytes.
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home,
+        _environment(private_environment(Path(home))),
+        _connected(
+            "local",
+            include_dashboard=False,
+            num_cpus=0,
+            num_gpus=0,
+            object_store_memory=256 << 20,
+            _temp_dir=home,
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def joined_ray(address: str, *, need_gpus: bool) -> Iterator[list[Place]]:
+    """The cluster's GPU nodes; or, for stand-ins on a cluster with none, all its nodes."""
+    with _environment({"RAY_USAGE_STATS_ENABLED": "0"}), _connected(address) as ray:
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        nodes = [node for node in alive if node["Resources"].get("GPU")]
+        if not nodes and need_gpus:
+            raise RunError(f"no node of {address} offers GPUs; try `ray start --num-gpus=8`")
+        nodes = sorted(nodes or alive, key=lambda n: (n["NodeManagerHostname"], n["NodeID"]))
+        seen: Counter[str] = Counter()
+        places = []
+        for node in nodes:
+            host = node["NodeManagerHostname"]
+            seen[host] += 1
+            name = host if seen[host] == 1 else f"{host}-{seen[host]}"
+            gpus = node["Resources"].get("GPU", 0)
+            places.append(Place(name, node["NodeManagerAddress"], node["NodeID"], gpus))
+        yield places
+
+
+def remote_worker(place: Place, *arguments: Any) -> Call:
+    """A Worker on that node, holding its GPUs."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    options: dict[str, Any] = {"num_cpus": 0, "num_gpus": place.gpus, "max_concurrency": 8}
+    if place.node_id:
+        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(place.node_id, soft=False)
+        options["runtime_env"] = {"env_vars": KEEP_DEVICES}
+    actor: Any = ray.remote(Worker).options(**options).remote(*arguments)
+
+    def call(method: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            answer = getattr(actor, method).remote(*arguments, **keywords)
+            return ray.get(answer, timeout=PLACEMENT_S if method == "open" else None)
+        except ray.exceptions.GetTimeoutError:
+            ray.kill(actor)
+            raise RunError("Ray did not hand over its GPUs; does another job hold them?") from None
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), CommtuneError):
+                raise cause from None
+            if "No module named" in str(error):
+                raise RunError("install commtune in the Python that Ray runs there") from None
+            raise RunError(
+                f"its Ray worker was lost ({type(error).__name__}); "
+                "run the same command again once the node is back"
+            ) from None
+
+    return call
+
+
+@contextmanager
+def _connected(address: str, **options: Any) -> Iterator[Any]:
+    import ray
+
+    if ray.is_initialized() and address != "local":  # by a program that calls commtune
+        yield ray
+        return
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise RunError(f"cannot reach Ray at {address}: {reason}") from None
+        if signal.getsignal(signal.SIGTERM) is not on_terminate:  # Ray's would exit at once
+            signal.signal(signal.SIGTERM, on_terminate)
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,130 @@
+"""What every sweep file has in common, and how a file and `--set` become settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError, field_validator
+
+from commtune.config.catalog import catalog
+from commtune.config.fields import Seconds, Section, Variables, Words, choose
+from commtune.config.simulated import Simulated
+from commtune.config.yamlfile import parse_yaml, read_yaml
+from commtune.errors import InputError, nearest
+from commtune.files import DATA, MAX_DEPTH
+
+BUILT_IN = DATA / "sweeps"
+
+
+class Settings(Section):
+    kind: str = "rccl"
+    """The built-in sweep to start from. Each key of this file replaces that one's."""
+    prefix: Words = []
+    """A command that every program is run through, such as `docker exec NAME`."""
+    python: str = "python3"
+    """The serving image's Python, which runs the probes."""
+    env: Variables = {}
+    """Variables that are part of the baseline, on top of the node's own. `unset` removes one."""
+    deadline: Seconds = 300.0
+    """How long one launch may take before it counts as hung."""
+    busy_wait: Seconds = 60.0
+    """How long to wait for another job that arrives on the GPUs to leave."""
+    lock: str = "/dev/shm/commtune.lock"
+    """The node's lock. Sweeps that share GPUs must see the same file."""
+    simulated: Simulated = Simulated()
+    """What `--simulate` models."""
+
+    @field_validator("env")
+    @classmethod
+    def _spell_sizes(cls, env: dict[str, str | None]) -> dict[str, str | None]:
+        """RCCL would read `4M` as 4."""
+        integers = {name: knob for name, knob in catalog().items() if knob.type == "integer"}
+        return {
+            name: integers[name].spelled(value) if name in integers else value
+            for name, value in env.items()
+        }
+
+
+# The keys that say how to reach a node, and not what is measured: they may change on a resume.
+ACCESS_KEYS = {"prefix", "deadline", "busy_wait", "lock", "simulated"}
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Values from one place. Later layers win."""
+
+    origin: str
+    values: Mapping[str, Any]
+    nested: bool = False  # its keys are dotted paths, which change one entry of a mapping
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def file_layer(sweep: str) -> Layer:
+    """The built-in sweep of this name, or else the user's file."""
+    path = BUILT_IN / f"{sweep}.yaml" if sweep in built_in_names() else Path(sweep)
+    if not path.exists():
+        raise InputError(f"no sweep or file {sweep}; {nearest(sweep, built_in_names())}")
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected keys and values, such as `kind: rccl`")
+    return Layer(sweep, values)
+
+
+def set_layer(assignments: Sequence[str]) -> Layer:
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or key.count(".") > MAX_DEPTH:
+            raise InputError(f"--set {key}: expected KEY=VALUE")
+        structured = text.lstrip().startswith(("[", "{"))
+        values[key] = parse_yaml(text, f"--set {key}") if structured else text
+    return Layer("--set", values, nested=True)
+
+
+def kind_of(layer: Layer) -> str:
+    written = {Settings.field_named(key): value for key, value in layer.values.items()}
+    try:
+        return choose(written.get("kind") or "rccl", built_in_names())
+    except InputError as error:
+        raise InputError(f"{layer.origin}: kind: {error}") from None
+
+
+def build(model: type[AnySettings], layers: Sequence[Layer]) -> AnySettings:
+    """Validated settings. An error names the file, the key and the nearest valid name."""
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for layer in layers:
+        try:
+            if not layer.nested:
+                model.with_field_names(dict(layer.values))
+            for key, value in layer.values.items():
+                first, *rest = key.split(".") if layer.nested else [key]
+                name = model.field_named(first)
+                if name not in model.model_fields:
+                    raise InputError(f"unknown key {first}; {nearest(name, model.model_fields)}")
+                values[name] = _replaced(values.get(name), rest, value)
+                origins[name] = layer.origin
+        except InputError as error:
+            raise InputError(f"{layer.origin}: {error}") from None
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = [str(part) for part in problem["loc"] if isinstance(part, str)]
+        last = next(layer.origin for layer in reversed(layers) if layer.values)
+        origin = origins.get(path[0], last) if path else last
+        message = problem["msg"].removeprefix("Value error, ")
+        raise InputError(": ".join(filter(None, [origin, ".".join(path), message]))) from None
+
+
+def _replaced(old: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    mapping = old if isinstance(old, dict) else {}
+    return {**mapping, path[0]: _replaced(mapping.get(path[0]), path[1:], value)}

@@ -1,0 +1,60 @@
+"""The `simulated` key of a sweep file: which software a simulated node has, and what is wrong."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from commtune.config.fields import LISTED, Count, Section, one_of
+from commtune.errors import InputError
+
+HARDWARE_FAULTS = ("slow_link", "slow_gpu", "link_down", "partitioned", "pcie_only")
+SYSTEM_FAULTS = ("numa_balancing", "busy", "visitor", "lost_variables")
+PROGRAM_FAULTS = ("crash", "hang", "flood", "wrong", "silent")
+
+
+class Fault(Section):
+    """Written in full, or as `KIND[@NODE][:GPU[-GPU]]`, such as `slow_link@2:1-5`."""
+
+    kind: Annotated[str, one_of(*HARDWARE_FAULTS, *SYSTEM_FAULTS, *PROGRAM_FAULTS)]
+    node: Count = 0
+    gpus: Annotated[list[Annotated[int, Field(ge=0, lt=8)]], LISTED] = [0, 1]
+    """The GPU, or the two ends of the link."""
+    speed: float = Field(0.7, gt=0)
+    """What is left of a slow link or GPU."""
+    after: Count = 0
+    """How many of the node's programs run well first."""
+    only: str = ""
+    """Only where the launch's arguments, variables or rules contain this, such as `tree,ll`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, written: Any) -> Any:
+        if not isinstance(written, str):
+            return written
+        match = re.fullmatch(r"(\w+)(?:@(\d+))?(?::(\d(?:-\d)?))?", written)
+        if not match:
+            raise InputError(f"{written!r} is not a fault; write it like slow_link@2:1-5")
+        return {"kind": match[1], "node": match[2], "gpus": match[3] and match[3].split("-")}
+
+
+class Simulated(Section):
+    rocm: Annotated[str, one_of("6.2", "6.3", "6.4", "7.0", "7.2", "7.13", "7.14")] = "7.13"
+    """Decides RCCL's version: MSCCL before 7.13, a built-in tuner from 7.13, DDA from 7.14."""
+    amd_table: bool = False
+    """Whether AMD's own tuner file is installed."""
+    mpi: bool = True
+    """Whether rccl-tests was built with MPI."""
+    rccl_tests: bool = True
+    """Whether rccl-tests is installed."""
+    torch_rccl: Annotated[str, one_of("same", "other", "none")] = "same"
+    """Whether torch loads the same RCCL as rccl-tests, another one, or is not installed."""
+    noise: float = Field(0.006, ge=0, le=0.5)
+    """Standard deviation of a time."""
+    drift: float = Field(0.01, ge=0, le=0.5)
+    """How far the clocks wander."""
+    outliers: float = Field(0.002, ge=0, le=0.5)
+    """The share of times that are 2.7 times too long."""
+    launch_seconds: float = Field(0, ge=0, le=600)
+    """How long each program takes to start."""
+    faults: Annotated[list[Fault], LISTED] = []

@@ -1,0 +1,99 @@
+"""What a result depends on: the hardware, its software, and settings inherited or hidden."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from commtune.node.machine import Machine
+from commtune.node.shell import Inspection, Shell
+from commtune.node.visible import CUDA, HIP, ROCR
+from commtune.secrets import is_secret
+
+HIDDEN_CONFIGURATION = ("/etc/rccl.conf", "/etc/nccl.conf")
+# They differ between two allocations of one node. The libraries that they select are compared.
+_PASSING = {
+    ROCR,
+    HIP,
+    CUDA,
+    "GPU_DEVICE_ORDINAL",
+    "SLURM_JOB_ID",
+    "SLURMD_NODENAME",
+    "LD_LIBRARY_PATH",
+}
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    machine: Machine
+    environ: Mapping[str, str]  # the variables that matter, as a launched program inherits them
+    hidden: Mapping[str, str]  # what RCCL's configuration files set where a variable is unset
+    libraries: Mapping[str, int]  # size of each installed RCCL
+
+    @property
+    def baseline(self) -> dict[str, str]:
+        """The value that RCCL sees for each variable when commtune sets nothing."""
+        return {**self.hidden, **self.environ}
+
+    @property
+    def gpu(self) -> str:
+        return (self.machine.gpus and self.machine.gpus[0].name) or "unknown GPU"
+
+    @property
+    def gfx(self) -> str:
+        return (self.machine.gpus and self.machine.gpus[0].gfx) or "unknown gfx"
+
+    @property
+    def rocm(self) -> str:
+        return self.machine.settings.get("rocm", "").partition("-")[0]
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """Nodes that agree in all of this are alike, and may share samples."""
+        machine = self.machine
+        facts = {
+            "GPU": self.gpu,
+            "gfx": self.gfx,
+            "GPUs": str(len(machine.gpus)),
+            "partition": machine.partition,
+            "xGMI links": str(sum(link.kind == "xgmi" for link in machine.links)),
+            "ROCm": self.rocm,
+            "driver": machine.settings.get("amdgpu") or machine.settings.get("nvidia_driver"),
+            **{path: f"{size} bytes" for path, size in self.libraries.items()},
+            **{f"{name} (configuration file)": value for name, value in self.hidden.items()},
+            **{name: value for name, value in self.environ.items() if name not in _PASSING},
+        }
+        return {label: value for label, value in facts.items() if value is not None}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.identity)
+
+
+def gather_facts(machine: Machine, found: Inspection, shell: Shell) -> NodeFacts:
+    library = "nccl" if machine.vendor == "nvidia" else "rccl"
+    environ = found.environ
+    own = environ.get("NCCL_CONF_FILE") or f"{found.home}/.{library}.conf"
+    folders = [*environ.get("LD_LIBRARY_PATH", "").split(":"), "/opt/rocm/lib"]
+    more = shell.inspect([own], sizes=[f"{folder}/librccl.so.1" for folder in folders if folder])
+    hidden: dict[str, str] = {}
+    for text in (more.files.get(own, ""), found.files.get(f"/etc/{library}.conf", "")):
+        for line in text.split("\n"):
+            name, equals, value = line.partition("=")
+            if equals and not name.startswith("#") and not is_secret(name, value):
+                hidden.setdefault(name, value)
+    return NodeFacts(machine, environ, hidden, more.sizes)
+
+
+def digest(document: object) -> str:
+    """A short, stable name for plain data."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def differences(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [
+        f"{label} was {before.get(label, 'absent')}, and is {now.get(label, 'absent')}"
+        for label in {**before, **now}
+        if before.get(label) != now.get(label)
+    ]

@@ -1,0 +1,30 @@
+"""Whether rccl-tests would measure what the server runs: a process per GPU, on torch's RCCL."""
+
+import json
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+
+from commtune.node.launch import SCRATCH, Command, Output
+
+SCRIPT = "toolchain.py"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """None is unknown, or absent."""
+
+    torch_library: str | None = None
+    mpi: bool | None = None
+    same_library: bool | None = None
+
+
+def command(python: str, binary: str | None) -> Command:
+    source = (files("commtune.probes") / SCRIPT).read_text("utf-8")
+    argv = (python, f"{SCRATCH}/{SCRIPT}", *([binary] if binary else []))
+    return Command(argv, files={SCRIPT: source})
+
+
+def read(output: Output) -> Toolchain:
+    found = re.search(r"^toolchain:(.*)", output.text, re.MULTILINE)
+    return Toolchain(**json.loads(found[1])) if found else Toolchain()

@@ -1,0 +1,77 @@
+"""RCCL's tuner file: one rule a line, and the first match wins."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+ANY = -1
+LARGEST = 2**63 - 1
+HEADER = "# colltype,minbytes,maxbytes,algorithm,protocol,channels,nNodes,nRanks,numPipeOps,regBuff"
+
+ALGORITHMS = ("tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat")
+PROTOCOLS = ("ll", "ll128", "simple")
+# The variables that ask of every size what one rule asks of its own.
+PINNING = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS")
+_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+
+
+class Rule(NamedTuple):
+    """Both bounds are inclusive, and count bytes as rccl-tests' `size` does."""
+
+    collective: str  # as the file spells it
+    low: int
+    high: int
+    algo: str
+    proto: str
+    channels: int
+    nodes: int = ANY
+    ranks: int = ANY
+    pipe_ops: int = ANY
+    registered: int = ANY
+
+    def matches(self, collective: str, size: int, nodes: int, ranks: int) -> bool:
+        return (
+            self.collective == file_name_of(collective)
+            and self.low <= size <= self.high
+            and self.nodes in (ANY, nodes)
+            and self.ranks in (ANY, ranks)
+        )
+
+
+def file_name_of(collective: str) -> str:
+    return collective.replace("_", "")
+
+
+def parse_rules(text: str) -> list[Rule]:
+    """The rules that RCCL would load. Like RCCL, this passes over any other line."""
+    rules = []
+    for line in text.splitlines():
+        fields = [field.strip() for field in line.split(",")][: len(Rule._fields)]
+        try:
+            collective, low, high, algo, proto, *numbers = fields
+            rule = Rule(collective, int(low), int(high), algo, proto, *map(int, numbers))
+        except (ValueError, TypeError):
+            continue
+        known = collective in _COLLECTIVES and algo in ALGORITHMS and proto in PROTOCOLS
+        if known and len(fields) >= 8:
+            rules.append(rule)
+    return rules
+
+
+def join_neighbours(rules: Iterable[Rule]) -> list[Rule]:
+    """Rules in order, with each run of touching rules that ask the same as one."""
+    joined: list[Rule] = []
+    for rule in rules:
+        if joined and joined[-1] == rule._replace(low=joined[-1].low, high=rule.low - 1):
+            joined[-1] = joined[-1]._replace(high=rule.high)
+        else:
+            joined.append(rule)
+    return joined
+
+
+def render_rules(sections: Sequence[tuple[str, Sequence[Rule]]]) -> str:
+    """The file, with a comment over each section that has rules."""
+    lines = [HEADER]
+    for comment, rules in sections:
+        if rules:
+            lines += [f"# {comment}", *(",".join(map(str, rule)) for rule in rules)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,80 @@
+"""How long a collective takes: from a model of published MI355X curves, or from a recording."""
+
+import bisect
+import json
+import math
+import statistics
+from collections.abc import Mapping
+
+from commtune.programs.perf_result import bus_factor
+from commtune.simulate.machine import SimulatedNode
+from commtune.units import KIB, MIB
+
+MI355X_LINK_GBS = 76.8
+# For an 8-rank all-reduce: microseconds of latency, bus GB/s of one channel and of all the links,
+# and the bytes that make another channel worth using.
+FAMILIES = {
+    ("tree", "ll"): (18.5, 1.15, 110.0, 2 * KIB),
+    ("ring", "ll"): (19.5, 2.75, 190.0, 8 * KIB),
+    ("ring", "simple"): (36.0, 6.6, 396.0, 32 * KIB),
+    ("dda", ""): (14.0, 400.0, 392.0, 0),
+    ("msccl", ""): (17.0, 330.0, 330.0, 0),
+    ("direct", ""): (13.0, 380.0, 380.0, 0),
+    ("p2p", ""): (15.0, 370.0, 370.0, 0),
+}
+REPEATS_TO_DRAW = 8
+REPLAY_NOISE = 0.01
+
+
+def modelled_time(
+    node: SimulatedNode, collective: str, ranks: int, size: int, ran: tuple[str, str, int]
+) -> float:
+    algo, proto, channels = ran
+    latency, per_channel, peak, _ = FAMILIES[algo, proto]
+    local = min(ranks, 8)
+    links = node.spec["link_gbs"] / MI355X_LINK_GBS * (local - 1) / 7 * (0.8 if ranks > 8 else 1)
+    peak *= links * node.link_speed(node.gpus[:local])
+    rate = ((max(channels, 1) * per_channel) ** -4 + peak**-4) ** -0.25
+    steps = math.log2(ranks) / 3 if algo == "tree" else (ranks - 1) / 7
+    one_way = 1 if collective == "all_reduce" or not proto else 0.7
+    wire = size * bus_factor(collective, ranks) / rate / 1e3
+    waiting = latency * (0.3 + 0.7 * steps) * one_way
+    return float((waiting**1.2 + wire**1.2) ** (1 / 1.2))
+
+
+def variable_effect(env: Mapping[str, str], proto: str, size: int) -> float:
+    """Invented effects, so that a search over variables has something to find and to avoid."""
+    factor = 1.0
+    if env.get("HIP_FORCE_DEV_KERNARG") == "0" and size < MIB:
+        factor *= 1.1
+    if env.get("GPU_MAX_HW_QUEUES") == "1":
+        factor *= 1.03
+    if proto == "simple" and size >= 32 * MIB:
+        factor *= 1.08 if int(env.get("NCCL_BUFFSIZE") or 4 * MIB) < 4 * MIB else 1.0
+    if proto == "simple" and size >= 2 * MIB and env.get("RCCL_THREADS_PER_BLOCK") == "512":
+        factor *= 0.94
+    return factor
+
+
+class Recording:
+    """Times by setting and size. A setting is written as `recording.setting_name` writes it."""
+
+    def __init__(self, node: SimulatedNode) -> None:
+        assert node.recording
+        self.times: dict[str, dict[str, list[float]]] = json.loads(node.recording.read_text())
+        self.variables = {word.partition("=")[0] for name in self.times for word in name.split()}
+        self._random = node.random
+        self._draw = node.random.random()  # one repeat for the whole launch
+
+    def time(self, setting: str, size: int) -> float:
+        """Between recorded sizes, on the line between them."""
+        repeats = {int(recorded): times for recorded, times in self.times[setting].items()}
+        sizes = sorted(repeats)
+        if size in repeats and len(repeats[size]) >= REPEATS_TO_DRAW:
+            return repeats[size][int(self._draw * len(repeats[size]))]
+        above = min(bisect.bisect_left(sizes, size), len(sizes) - 1)
+        low, high = sizes[max(above - 1, 0)], sizes[above]
+        start, end = statistics.median(repeats[low]), statistics.median(repeats[high])
+        if low < size < high:
+            end = start + (end - start) * (size - low) / (high - low)
+        return end * max(1, size / high) * self._random.lognormvariate(0, REPLAY_NOISE)

@@ -1,0 +1,163 @@
+"""`sweep rccl`: per-size tuner rules, then the variables that need a new process."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from commtune.cluster.node import Node, NodeFailure
+from commtune.programs import perf
+from commtune.programs.collectives import COLLECTIVES, RULED
+from commtune.programs.launcher import Launcher
+from commtune.results.bundle import Bundle, read_knobs
+from commtune.results.findings import Findings
+from commtune.search.candidates import Candidate
+from commtune.search.compare import Claim
+from commtune.sweep.benchmark import Benchmark, find_benchmark
+from commtune.sweep.budget import OutOfTime
+from commtune.sweep.kinds import Recheck, Step
+from commtune.sweep.rccl.arms import DEFAULT, Arm, Case, Setting, parse_candidate
+from commtune.sweep.rccl.bench import NodeBench
+from commtune.sweep.rccl.findings import RULE_VARIABLE, Presenter
+from commtune.sweep.rccl.recording import replay
+from commtune.sweep.rccl.rulebook import PLUGIN
+from commtune.sweep.rccl.settings import Settings
+from commtune.sweep.rccl.tune import PROOF_LAUNCHES, Tuning, cases_of
+from commtune.sweep.rccl.variables import VariableTuning
+from commtune.sweep.session import Session
+from commtune.units import format_size
+
+__all__ = ["Settings", "plan", "recheck", "replay", "run", "tune_group"]
+
+SEARCH_LAUNCHES = 6
+
+
+def run(session: Session, settings: Settings) -> Findings:
+    return session.per_group(lambda nodes: tune_group(session, nodes, settings))
+
+
+def tune_group(session: Session, nodes: list[Node], settings: Settings, name: str = "") -> Findings:
+    """Tune like nodes together. `name` replaces the collectives and ranks in the bundle's id."""
+    node = nodes[0]
+    if max(settings.ranks) > node.gpu_count > 1:
+        reason = f"ranks is {max(settings.ranks)}, but only {node.gpu_count} GPUs are visible"
+        raise NodeFailure(node.name, reason)
+    benchmark = find_benchmark(session, node, settings, nodes=settings.nodes)
+    settings = settings.model_copy(
+        update={
+            "also_check": list(filter(benchmark.has, settings.also_check)),
+            "also_check_ranks": [
+                ranks
+                for ranks in settings.also_check_ranks
+                if ranks <= max(node.gpu_count, *settings.ranks)
+            ],
+        }
+    )
+    cases = "-".join(case.name.replace("_", "-") for case in cases_of(settings))
+    scope = f"{session.label(node)}-rccl-{name or cases}"[:120]
+    picks, variables = _earlier_winners(session.earlier, node)
+    tuning = Tuning(NodeBench(session, nodes, settings, benchmark), settings, session.seed, picks)
+    try:
+        tuning.tune_rules()
+        study = session.folder / f"optuna-{scope}.log"
+        VariableTuning(tuning, node.facts.baseline, study, variables).tune()
+    except OutOfTime:
+        if not tuning.outcome.defaults:
+            raise
+    if not tuning.reads_rules and settings.tuner == "auto":
+        tuning.outcome.warnings.append(
+            "This library reads no tuner file, so each setting applies to every size. "
+            "For per-size rules give --set tuner=PLUGIN.so, or use ROCm 7.13 or later."
+        )
+    presenter = Presenter(session, node, settings, benchmark, tuning.outcome)
+    return presenter.findings(scope, finished=not session.budget.ran_short)
+
+
+def plan(node: Node, settings: Settings) -> list[Step]:
+    steps = []
+    try:
+        benchmark = find_benchmark(None, node, settings, nodes=settings.nodes)
+    except NodeFailure as failure:
+        steps.append(Step(f"Not ready on {failure}.\nWith rccl-tests and mpirun it would be:", 0))
+        binaries = {name: f"{name}_perf" for name in COLLECTIVES}
+        benchmark = Benchmark(settings, binaries, perf.USUAL_OPTIONS, Launcher("openmpi", "mpirun"))
+    runs = benchmark.runs(settings.watched_sizes)
+
+    def step(what: str, launches: int, case: Case, arm: Arm) -> Step:
+        request = benchmark.request(
+            "plan",
+            [node] * settings.nodes,
+            case.collective,
+            case.ranks,
+            runs[0],
+            env=arm.env,
+            rules=arm.rules,
+            graph=settings.uses_graph,
+        )
+        return Step(what, launches * len(runs), request.command)
+
+    cases = cases_of(settings)
+    ends = " to ".join(format_size(size) for size in (min(settings.sizes), max(settings.sizes)))
+    for case in cases:
+        steps.append(step(f"Measure the default {case}, {ends}", 1, case, DEFAULT))
+        if case.collective in RULED and settings.candidates and settings.tuner != "none":
+            ruled = Arm({PLUGIN: settings.plugin} if settings.plugin else {}, "")
+            what = f"Search {len(settings.rule_candidates)} candidates for each size"
+            steps.append(step(what, SEARCH_LAUNCHES - 1, case, ruled))
+            what = "Check the sizes between, and confirm the file against the default"
+            steps.append(Step(what, (PROOF_LAUNCHES - 1) * len(runs)))
+    if settings.knobs and settings.trials:
+        example = {name: knob.values[-1] for name, knob in settings.knobs.items()}
+        what = f"Search {', '.join(settings.knobs)}; a winner takes some 35 more to prove"
+        steps.append(step(what, settings.trials + 1, cases[0], Arm(example)))
+    return steps
+
+
+def recheck(
+    session: Session, settings: Settings, nodes: list[Node], bundle: Bundle
+) -> list[Recheck]:
+    benchmark = find_benchmark(session, nodes[0], settings, nodes=settings.nodes)
+    bench = NodeBench(session, nodes, settings, benchmark)
+    tuned = Arm(_variables(bundle, plugin=True), next(iter(bundle.files.values()), None))
+    sizes = settings.watched_sizes
+
+    def of_case(case: Case, won: Mapping[int, str]) -> Recheck:
+        def measure(arm: str, index: int) -> Mapping[int, float] | None:
+            trial = bench.measure(
+                case, f"verify/{arm}/{index}", tuned if arm == "tuned" else DEFAULT, sizes
+            )
+            return None if trial.failure else trial.times
+
+        untouched = () if _variables(bundle) else tuple(size for size in sizes if size not in won)
+        names = {size: f"{case}, {format_size(size)}" for size in sizes}
+        return Recheck(measure, Claim("tuned", "default", tuple(won), untouched), names)
+
+    return [of_case(case, won) for case, won in _wins(bundle).items()]
+
+
+def _wins(bundle: Bundle) -> dict[Case, dict[int, str]]:
+    """By what each size was won: a candidate, or `variables`."""
+    wins: dict[Case, dict[int, str]] = defaultdict(dict)
+    for evidence in bundle.evidence:
+        extra = evidence.model_extra or {}
+        if evidence.bytes and extra.keys() >= {"by", *Case._fields}:
+            wins[Case(*(extra[name] for name in Case._fields))][evidence.bytes] = extra["by"]
+    return wins
+
+
+def _variables(bundle: Bundle, *, plugin: bool = False) -> Setting:
+    left_out = (RULE_VARIABLE,) if plugin else (RULE_VARIABLE, PLUGIN)
+    return {name: value for name, value in bundle.env.items() if name not in left_out}
+
+
+def _earlier_winners(
+    run: Path | None, node: Node
+) -> tuple[dict[Case, dict[int, Candidate]], Setting]:
+    """Those of the same GPU come last, and so prevail."""
+    bundles = [bundle for bundle in read_knobs(run).bundles if _wins(bundle)] if run else []
+    picks: dict[Case, dict[int, Candidate]] = {}
+    variables: Setting = {}
+    for bundle in sorted(bundles, key=lambda b: b.applies_to.get("gpu") == node.facts.gpu):
+        for case, won in _wins(bundle).items():
+            picks[case] = {size: parse_candidate(by) for size, by in won.items() if "/" in by}
+        variables = _variables(bundle)
+    return picks, variables

@@ -1,0 +1,72 @@
+"""How far beyond the size that it won at a rule may reach.
+
+A candidate is no slower at a smaller size, and the default is no faster at a larger one. So a time
+in the middle of a gap that beats the default at both its ends vouches for all that lies below it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from commtune.search.candidates import Candidate
+from commtune.search.compare import MIN_GAIN
+from commtune.sweep.rccl.rulebook import Spans, exactly
+
+Times = Mapping[int, float]
+
+
+class Gap(NamedTuple):
+    low: int
+    middle: int
+    high: int
+
+
+def gaps_in(sizes: Sequence[int]) -> list[Gap]:
+    gaps = (Gap(low, (low + high) // 32 * 16, high) for low, high in pairwise(sorted(sizes)))
+    return [gap for gap in gaps if gap.low < gap.middle]
+
+
+def middle_picks(picks: Mapping[int, Candidate], gaps: Sequence[Gap]) -> dict[int, Candidate]:
+    """The winner above each gap is tried in its middle, or else the one below."""
+    owners = {gap.middle: picks.get(gap.high) or picks.get(gap.low) for gap in gaps}
+    return {middle: candidate for middle, candidate in owners.items() if candidate}
+
+
+def widen(
+    picks: Mapping[int, Candidate],
+    gaps: Sequence[Gap],
+    default: Times,
+    tuned_middles: Times,
+    default_middles: Callable[[], Times],
+) -> Spans:
+    """`default_middles` costs a launch, which is spent only if rules would be left with holes."""
+    spans = exactly(picks)
+
+    def beats(gap: Gap, time: float) -> bool:
+        return gap.middle in tuned_middles and tuned_middles[gap.middle] < time * (1 - MIN_GAIN)
+
+    def cover(gap: Gap, *, whole: bool) -> None:
+        if gap.high in picks:
+            spans[gap.high] = spans[gap.high]._replace(low=gap.low + 1 if whole else gap.middle)
+        else:
+            spans[gap.low] = spans[gap.low]._replace(high=gap.middle)
+
+    unproven = []
+    for gap in (gap for gap in gaps if gap.low in picks or gap.high in picks):
+        if beats(gap, min(default[gap.low], default[gap.high])):
+            cover(gap, whole=True)
+        else:
+            unproven.append(gap)
+
+    def leaves_a_hole(gap: Gap) -> bool:
+        ends = [spans[size] for size in (gap.low, gap.high) if size in spans]
+        return len(ends) == 2 or ends[0].low == ends[0].high
+
+    if tuned_middles and any(map(leaves_a_hole, unproven)):
+        measured = default_middles()
+        for gap in unproven:
+            # The ends cap it, so that an outlier of the default cannot let a rule through.
+            if beats(gap, min(measured[gap.middle], max(default[gap.low], default[gap.high]))):
+                below, above = picks.get(gap.low), picks.get(gap.high)
+                cover(gap, whole=bool(below and above and below.family == above.family))
+    return spans
