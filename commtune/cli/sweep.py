@@ -66,7 +66,7 @@ def _print_plan(steps: "list[Step]", limit: float | None) -> None:
     from commtune.units import format_duration
 
     for step in steps:
-        print(f"{step.what} (about {step.launches} launches)" if step.launches else step.what)
+        print(f"{step.what} [launches: {step.launches}]" if step.launches else step.what)
         if step.example:
             print(f"    {command_line(step.example)}")
     seconds = sum(step.launches * step.seconds_each for step in steps)

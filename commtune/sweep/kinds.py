@@ -41,6 +41,7 @@ class Recheck:
     measure: Measure
     claim: Claim
     names: Mapping[Any, str] = field(default_factory=dict)  # of the points, for people
+    gain: float | None = None  # over those points when it was tuned; half of it must remain
 
 
 class Kind(Protocol):

@@ -15,6 +15,7 @@ from commtune.results.bundle import read_knobs
 from commtune.results.findings import Findings
 from commtune.results.journal import Record
 from commtune.results.report import write_report
+from commtune.results.samples import write_samples
 from commtune.results.summary import Failure, Status, Summary
 from commtune.sweep import rundir
 from commtune.sweep.budget import Budget, OutOfTime
@@ -100,12 +101,12 @@ def run(
     planned = 0
 
     def report_progress(record: Record) -> None:
-        own = {r.launch for r in session.records if r.node == record.node}
-        left = max(planned - len(own), 1) * session.budget.launch_s
+        left = max(planned - len(session.launches[record.node]), 1) * session.budget.launch_s
         on_progress(Progress(record, max(0, min(left, session.budget.left))))
 
-    options = {"seed": seed, "time_limit": time_limit, "earlier": earlier}
-    with open_session(order, folder, **options, on_launch=report_progress) as session:  # type: ignore[arg-type]
+    with open_session(
+        order, folder, seed=seed, time_limit=time_limit, earlier=earlier, on_launch=report_progress
+    ) as session:
         findings, reason = Findings(), ""
         status: Status = "complete"
         try:
@@ -126,6 +127,7 @@ def run(
             status, reason = "failed", str(error)
         session.close()
         ending = Ending(_summarise(order, session, findings, status, reason), findings)
+        write_samples(folder, session.records, order.source)
         _write(folder, ending)
     return ending
 

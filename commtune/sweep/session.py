@@ -71,11 +71,12 @@ class Session:
         self.opened = [node for node in opened if isinstance(node, Node)]
         self.verdicts = {node.name: NodeVerdict(name=node.name) for node in opened}
         self.records: list[Record] = []
+        self.launches: dict[str, set[int]] = defaultdict(set)  # their numbers, by node
         self._settings = settings
         self._on_launch = on_launch
         self._lock = threading.RLock()
         self._closed = False
-        self._launches = 0
+        self._last_launch = 0
         self._answers: dict[tuple[str, str, str], Record] = {}
         self._software: dict[str, dict[str, str]] = defaultdict(dict)
         self._baselines: dict[str, tuple[Request, Sequence[Node]]] = {}
@@ -280,7 +281,7 @@ class Session:
         with self._lock:
             if self._closed:
                 raise RunError("the run has stopped")
-            number = self._launches + 1
+            number = self._last_launch + 1
             records = []
             for node, key, asked, reading, seconds in entries:
                 at_fault = reading.details.get(NODE_AT_FAULT)
@@ -306,7 +307,8 @@ class Session:
 
     def _remember(self, record: Record) -> None:
         self.records.append(record)
-        self._launches = max(self._launches, record.launch)
+        self.launches[record.node].add(record.launch)
+        self._last_launch = max(self._last_launch, record.launch)
         self.budget.observe(record.seconds)
         if record.status == "disturbed":
             return

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from commtune.cluster.node import Node, NodeFailure
 from commtune.programs import perf
@@ -11,7 +12,7 @@ from commtune.programs.launcher import Launcher
 from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
 from commtune.search.candidates import Candidate
-from commtune.search.compare import Claim
+from commtune.search.compare import Claim, combine
 from commtune.sweep.benchmark import Benchmark, find_benchmark
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step
@@ -29,6 +30,11 @@ from commtune.units import format_size
 __all__ = ["Settings", "plan", "recheck", "replay", "run", "tune_group"]
 
 SEARCH_LAUNCHES = 6
+
+
+class Win(NamedTuple):
+    by: str  # a candidate, or `variables`
+    gain: float
 
 
 def run(session: Session, settings: Settings) -> Findings:
@@ -120,7 +126,7 @@ def recheck(
     tuned = Arm(_variables(bundle, plugin=True), next(iter(bundle.files.values()), None))
     sizes = settings.watched_sizes
 
-    def of_case(case: Case, won: Mapping[int, str]) -> Recheck:
+    def of_case(case: Case, won: Mapping[int, Win]) -> Recheck:
         def measure(arm: str, index: int) -> Mapping[int, float] | None:
             trial = bench.measure(
                 case, f"verify/{arm}/{index}", tuned if arm == "tuned" else DEFAULT, sizes
@@ -129,18 +135,19 @@ def recheck(
 
         untouched = () if _variables(bundle) else tuple(size for size in sizes if size not in won)
         names = {size: f"{case}, {format_size(size)}" for size in sizes}
-        return Recheck(measure, Claim("tuned", "default", tuple(won), untouched), names)
+        gain = 1 - combine({size: 1 - win.gain for size, win in won.items()})
+        return Recheck(measure, Claim("tuned", "default", tuple(won), untouched), names, gain)
 
     return [of_case(case, won) for case, won in _wins(bundle).items()]
 
 
-def _wins(bundle: Bundle) -> dict[Case, dict[int, str]]:
-    """By what each size was won: a candidate, or `variables`."""
-    wins: dict[Case, dict[int, str]] = defaultdict(dict)
+def _wins(bundle: Bundle) -> dict[Case, dict[int, Win]]:
+    wins: dict[Case, dict[int, Win]] = defaultdict(dict)
     for evidence in bundle.evidence:
         extra = evidence.model_extra or {}
         if evidence.bytes and extra.keys() >= {"by", *Case._fields}:
-            wins[Case(*(extra[name] for name in Case._fields))][evidence.bytes] = extra["by"]
+            case = Case(*(extra[name] for name in Case._fields))
+            wins[case][evidence.bytes] = Win(extra["by"], evidence.gain or 0)
     return wins
 
 
@@ -158,6 +165,6 @@ def _earlier_winners(
     variables: Setting = {}
     for bundle in sorted(bundles, key=lambda b: b.applies_to.get("gpu") == node.facts.gpu):
         for case, won in _wins(bundle).items():
-            picks[case] = {size: parse_candidate(by) for size, by in won.items() if "/" in by}
+            picks[case] = {size: parse_candidate(by) for size, (by, _) in won.items() if "/" in by}
         variables = _variables(bundle)
     return picks, variables

@@ -1,0 +1,48 @@
+"""Every sample of a run as one flat table."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from commtune.files import write_atomic
+from commtune.results.bundle import Source
+from commtune.results.journal import Record
+
+SAMPLES = "samples.csv"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def sample_rows(records: Iterable[Record], source: Source) -> Iterator[dict[str, Any]]:
+    """A launch that gave no samples still has a row, with its status."""
+    for record in records:
+        env = record.asked.get("env") or {}
+        launch = {
+            "launch": record.launch,
+            "node": record.node,
+            "source": source,
+            "key": record.key,
+            "status": record.status,
+            "variables": " ".join(f"{name}={value or 'unset'}" for name, value in env.items()),
+        }
+        for sample in record.samples or [{}]:
+            yield {**launch, **sample}
+
+
+def write_samples(run: Path, records: Iterable[Record], source: Source) -> None:
+    rows = list(sample_rows(records, source))
+    columns = list({column: None for row in rows for column in row})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    write_atomic(run / SAMPLES, text.getvalue())
+
+
+def _cell(value: Any) -> Any:
+    """Text stays text in a spreadsheet."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    return json.dumps(value) if isinstance(value, (dict, list)) else value

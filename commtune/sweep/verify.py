@@ -1,0 +1,175 @@
+"""Whether a run's results still hold on a node."""
+
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commtune.cluster.connect import Target, in_parallel
+from commtune.cluster.node import Node, NodeFailure
+from commtune.config.settings import Layer, build, set_layer
+from commtune.errors import InputError
+from commtune.files import read_json, read_text, writing
+from commtune.node.facts import differences
+from commtune.results.bundle import Bundle, read_knobs
+from commtune.search.compare import Comparison, combine, confirm
+from commtune.secrets import HIDDEN
+from commtune.simulate.machine import RECORDING
+from commtune.sweep.budget import OutOfTime
+from commtune.sweep.kinds import Recheck, kind_named
+from commtune.sweep.order import Order
+from commtune.sweep.rundir import Start, read_start
+from commtune.sweep.runner import open_session
+from commtune.sweep.session import Session, now
+from commtune.units import GIB
+
+LOOKS = (2, 4, 6)
+OVERALL = "overall"
+
+
+@dataclass(frozen=True)
+class Check:
+    bundle: str
+    holds: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    changes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    problem: str = ""  # why nothing can be said
+
+    @property
+    def holds(self) -> bool:
+        """With no bundle to measure, "keep the defaults" holds only on an unchanged node."""
+        measured = all(check.holds for check in self.checks) if self.checks else not self.changes
+        return measured and not self.problem
+
+
+@dataclass(frozen=True)
+class Verification:
+    source: str
+    launches: int
+    folder: Path
+    nodes: list[NodeReport]
+
+
+def verify(
+    run: Path,
+    assignments: Sequence[str] = (),
+    *,
+    ids: Sequence[str] = (),
+    ray: str | None = None,
+    time_limit: float | None = None,
+) -> Verification:
+    """Fresh launches each time, journalled in a new folder below RUN/verify."""
+    start, knobs = read_start(run), read_knobs(run)
+    if not knobs.scopes and not knobs.bundles:
+        raise InputError(f"{run} reached no verdict to verify; run its sweep again to finish it")
+    bundles = [knobs.bundle(id) for id in ids] or knobs.bundles
+    order = _order(run, start, assignments, ray)
+    provenance = read_json(run / "summary.json").get("provenance", {})
+    with writing(run):
+        (run / "verify").mkdir(exist_ok=True)
+        stamp = now()[:19].replace(":", "")
+        folder = Path(tempfile.mkdtemp(prefix=f"{stamp}-", dir=run / "verify"))
+    with open_session(order, folder, time_limit=time_limit) as session:
+
+        def on(nodes: list[Node]) -> NodeReport:
+            node = nodes[0]
+            try:
+                checks = [_check(session, order, nodes, bundle) for bundle in _for(node, bundles)]
+            except (NodeFailure, OutOfTime) as error:
+                return NodeReport(node.name, problem=getattr(error, "reason", str(error)))
+            foreign = "no bundle was made for this GPU" if bundles and not checks else ""
+            return NodeReport(
+                node.name, _changes(session, node, start, provenance), checks, foreign
+            )
+
+        span = getattr(order.settings, "nodes", 1)
+        teams = [
+            group[at : at + span] for group in session.groups() for at in range(0, len(group), span)
+        ]
+        reports = in_parallel(on, teams)
+        reports += [
+            NodeReport(node.name, problem=node.reason)
+            for node in session.verdicts.values()
+            if node.verdict != "ok"
+        ]
+        return Verification(start.source, len({r.launch for r in session.records}), folder, reports)
+
+
+def _order(run: Path, start: Start, assignments: Sequence[str], ray: str | None) -> Order:
+    kind = kind_named(start.settings["kind"])
+    settings = build(kind.Settings, [Layer(str(run), start.settings), set_layer(assignments)])
+    for key, value in settings:
+        if HIDDEN in str(value):
+            raise InputError(f"{run} does not store the secret in {key}; give it with --set {key}=")
+    recording = read_text(run / "simulated/0" / RECORDING, GIB) if start.recording else None
+    return Order(
+        settings, Target(ray, start.simulated_gpu, getattr(settings, "nodes", 1), recording)
+    )
+
+
+def _for(node: Node, bundles: Sequence[Bundle]) -> list[Bundle]:
+    return [b for b in bundles if b.applies_to.get("gpu", node.facts.gpu) == node.facts.gpu]
+
+
+def _changes(session: Session, node: Node, start: Start, provenance: Any) -> list[str]:
+    """Against the node of the same name, or else the most similar one."""
+
+    def against(name: str) -> list[str]:
+        now = {**node.facts.machine.settings, **session.software(node)}
+        before = {label: text for label, text in provenance.get(name, {}).items() if label in now}
+        return differences(
+            start.nodes[name] | before, node.facts.identity | {k: now[k] for k in before}
+        )
+
+    return min(map(against, [node.name] if node.name in start.nodes else start.nodes), key=len)
+
+
+def _check(session: Session, order: Order, nodes: list[Node], bundle: Bundle) -> Check:
+    rechecks = order.kind.recheck(session, order.settings, nodes, bundle)
+    verdicts = [_judge(recheck, _measure(recheck, session.seed)) for recheck in rechecks]
+    if not verdicts:
+        return Check(bundle.id, False, "it has no evidence to measure again")
+    return Check(bundle.id, all(holds for holds, _ in verdicts), "; ".join(v for _, v in verdicts))
+
+
+def _measure(recheck: Recheck, seed: int) -> Comparison:
+    """The gain is tested as one score, which takes fewer launches than each point would."""
+    claim = recheck.claim
+
+    def measure(arm: str, index: int) -> dict[Any, float] | None:
+        times = recheck.measure(arm, index)
+        if times is None or not claim.points:
+            return times and dict(times)
+        return {**times, OVERALL: combine(times, dict.fromkeys(claim.points, 1.0))}
+
+    overall = dataclasses.replace(claim, points=(OVERALL,) if claim.points else ())
+    return confirm(measure, [overall], seed, looks=LOOKS)[overall]
+
+
+def _judge(recheck: Recheck, result: Comparison) -> tuple[bool, str]:
+    if result.failed:
+        return False, "a launch with it failed or gave wrong values"
+    slower = [point for point in result.worse if point != OVERALL]
+    if not recheck.claim.points:  # an exact bundle, which is offered whatever it costs
+        return True, "it runs, and claims no gain"
+    effect = result.effects[OVERALL]
+    low, high = effect.interval or (effect.gain, effect.gain)
+    found = f"{effect.gain:.1%} less time ({low:.1%} to {high:.1%})"
+    if recheck.gain:
+        found += f", against {recheck.gain:.1%} when it was tuned"
+    if slower:
+        return False, f"slower at {recheck.names.get(slower[0], slower[0])}; overall {found}"
+    if effect.verdict != "better" or high < (recheck.gain or 0) / 2:
+        return (
+            False,
+            f"the gain is {'unproven' if effect.verdict == 'undecided' else 'gone'}: {found}",
+        )
+    return True, found
