@@ -1,0 +1,75 @@
+"""The keys of a `new-node` sweep file."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, model_validator
+
+from commtune.cluster.node import Node
+from commtune.config import settings
+from commtune.config.fields import DISTINCT, LISTED, Count, choose, one_of
+from commtune.config.settings import Layer, build, file_layer
+from commtune.errors import InputError
+from commtune.sweep.benchmark import BenchmarkSettings
+from commtune.sweep.kinds import kind_named
+from commtune.sweep.rccl.settings import Collective
+
+RCCL, OVERLAP, TP4 = "rccl", "overlap", "tp4-decode"
+# Variables take a launch for each trial and dozens to prove: `sweep rccl` is the place for them.
+_RCCL_RULES_ONLY = {"ranks": [8, 4], "knobs": {}}
+_SERVING_KEYS = ("model", "engine", "recipe")
+
+_Ranks = Annotated[Count, AfterValidator(lambda ranks: int(choose(ranks, ("2", "4", "8"))))]
+
+
+class Settings(BenchmarkSettings):
+    health_only: bool = False
+    """Judge the nodes and tune nothing. With `--from`, they are judged against that run."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """How far below the median of its peers a GPU's or a link's rate may be."""
+    collectives: Annotated[list[Collective], LISTED, DISTINCT] = []
+    """Those whose latency floor and peak are measured."""
+    ranks: Annotated[list[_Ranks], LISTED, DISTINCT] = []
+    """At these rank counts."""
+    tune: Annotated[list[Annotated[str, one_of(RCCL, OVERLAP)]], LISTED, DISTINCT] = []
+    """The sweeps that follow on healthy nodes: `rccl`, `overlap`."""
+    model: str = ""
+    """With it, or with `recipe`, `tp4-decode` follows too."""
+    engine: str = ""
+    """As in `tp4-decode`."""
+    recipe: str = ""
+    """As in `tp4-decode` and `overlap`."""
+    rccl: dict[str, Any] = {}
+    """Keys for that sweep, such as `rccl.sizes`. By default, all-reduce rules at 8 and 4 ranks."""
+    overlap: dict[str, Any] = {}
+    """Keys for that sweep."""
+    tp4_decode: dict[str, Any] = {}
+    """Keys for that sweep."""
+
+    @model_validator(mode="after")
+    def _parts_are_valid(self) -> "Settings":
+        if (self.engine or self.tp4_decode) and not (self.model or self.recipe):
+            raise InputError("tp4-decode needs `model` or `recipe`")
+        for name in self.parts:
+            self.part(name)
+        return self
+
+    @property
+    def parts(self) -> list[str]:
+        """The sweeps that follow the health check."""
+        return [] if self.health_only else [*self.tune, *[TP4] * bool(self.model or self.recipe)]
+
+    def ranks_on(self, node: Node) -> list[int]:
+        return [ranks for ranks in self.ranks if ranks <= node.gpu_count]
+
+    def part(self, name: str, gpus: int = 8) -> settings.Settings:
+        """That sweep's own defaults, under the keys that it shares with this one."""
+        model = kind_named(name).Settings
+        shared = {*BenchmarkSettings.model_fields, *_SERVING_KEYS} - {"kind"}
+        given = self.model_dump(include=shared & model.model_fields.keys(), exclude_defaults=True)
+        own: dict[str, Any] = dict(_RCCL_RULES_ONLY) if name == RCCL else {}
+        if gpus < 8 and name != TP4:
+            fitting = 4 if gpus >= 4 else 2
+            own["ranks"] = [fitting] if name == RCCL else fitting
+        key = name.replace("-", "_")
+        layers = [Layer("new-node", {**own, **given}), Layer(key, getattr(self, key))]
+        return build(model, [file_layer(name), *layers])
