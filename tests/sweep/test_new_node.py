@@ -167,6 +167,12 @@ def test_what_does_not_recur_alone_is_no_fault(check, once):
     assert result.bad == {} and len(result.findings.matrices[0].flagged) == 0
 
 
+def test_a_collective_that_cannot_be_replayed_is_a_warning_and_is_dropped(check):
+    result = check(Hardware(quirk=lambda key, gpus: "failed" if "all_reduce" in key else 1))
+    assert result.bad == {} and "fails under graph replay" in result.findings.warnings[0]
+    assert sum(not record.ok for record in result.records) == 2
+
+
 def test_a_node_that_is_evenly_slow_needs_peers_or_a_saved_rack(check, tmp_path):
     slow = Hardware(read=(3600,) * 8)
     assert check(slow, out="alone").bad == {}

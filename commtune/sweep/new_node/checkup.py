@@ -100,6 +100,7 @@ class Checkup:
         self._session = session
         self._settings = settings
         self._failed_pairs: Counter[int] = Counter()
+        self._unmeasurable: set[str] = set()
 
     @property
     def links(self) -> dict[Gpus, float]:
@@ -130,7 +131,9 @@ class Checkup:
             if not self.benchmark.has(collective):
                 self.warnings.append(f"{collective} was not measured: its binary is missing")
                 continue
-            for ranks in counts if not self.faults else ():
+            for ranks in counts:
+                if self.faults or collective in self._unmeasurable:
+                    break
                 groups = (self.tp4_groups if ranks == 4 else []) or [tuple(range(ranks))]
                 chosen = groups if collective == "all_reduce" else groups[:1]
                 self._time([Job(measures.PEAK, gpus, collective) for gpus in chosen], "first")
@@ -175,11 +178,11 @@ class Checkup:
         runs_at_all = bool(self.links) or any(record.status != "failed" for record in records)
         for job, record in zip(jobs, records, strict=True):
             if record.status == "failed":
-                # Only a pair that fails where others run points at hardware. Any other failure
-                # may be the software's: as a baseline, it sets the node aside until a resume.
+                # A pair that fails where others run points at hardware. If no all-reduce runs,
+                # software is likelier: as a baseline, it sets the node aside until a resume.
                 alone = job.request(self.benchmark, self.node, f"{attempt}-alone")
-                blame_link = job.kind == measures.LINK and runs_at_all
-                alone = dataclasses.replace(alone, baseline=not blame_link)
+                essential = job.kind == measures.ACCEPTANCE or not runs_at_all
+                alone = dataclasses.replace(alone, baseline=essential)
                 record = self._session.measure(self.node, alone)
                 runs_at_all = True
             self._take(job, record)
@@ -188,9 +191,15 @@ class Checkup:
         if not record.ok:
             item = Item(job.kind, job.gpus)
             what = item.place if job.kind == measures.LINK else f"{job.collective} on {item.place}"
-            outcome = "gives wrong values" if record.status == "wrong" else "fails"
-            self._fault(f"{what} {outcome} (launch {record.launch}: {record.reason})")
-            self._failed_pairs.update(job.gpus)
+            evidence = f"(launch {record.launch}: {record.reason})"
+            if record.status == "wrong":
+                self._fault(f"{what} gives wrong values {evidence}")
+            elif job.kind == measures.LINK:
+                self._fault(f"{what} fails {evidence}")
+                self._failed_pairs.update(job.gpus)
+            else:  # some releases cannot capture some collectives in a graph
+                self.warnings.append(f"{what} fails under graph replay {evidence}")
+                self._unmeasurable.add(job.collective)
             return
         earlier = self.curves[job].times if job in self.curves else {}
         times = {sample["bytes"]: sample["time_us"] for sample in record.samples}
