@@ -115,7 +115,7 @@ def _clash(first: Bundle, second: Bundle) -> str:
 
 def _stored_recipe(knobs: Knobs, export: Export) -> Recipe:
     try:
-        return recipe_from_argv(knobs.recipe, environ={})
+        return recipe_from_argv(knobs.recipe, environ={}) if knobs.recipe else Recipe()
     except InputError as error:  # its --config file is not here
         export.warnings.append(f"the run's recipe is left out ({error}); give it with --recipe")
         return Recipe()

@@ -1,0 +1,111 @@
+"""Waits for a server on this node, then reports the processes that listen on its port.
+
+It runs beside the server, so a container's own network and processes are in view.
+Standard library only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+LISTEN = "0A"
+
+
+def port_taken(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError):
+        socket.create_connection((host, port), timeout=5).close()
+        return True
+    return False
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for package in ("vllm", "sglang", "atom", "amd-aiter"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def get(host: str, port: int, path: str) -> tuple[int, bytes]:
+    """`http.client` knows no proxies and follows no redirects, so the key stays on this node."""
+    key = os.environ.get("OPENAI_API_KEY")
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=30)) as connection:
+        try:
+            connection.request(
+                "GET", path, headers={"Authorization": f"Bearer {key}"} if key else {}
+            )
+            response = connection.getresponse()
+            return response.status, response.read(1 << 20)
+        except (OSError, http.client.HTTPException):
+            return 0, b""
+
+
+def wait_for_model(host: str, port: int) -> str:
+    """SGLang lists its model while it still warms up, and answers /health with 503 until then."""
+    start = time.monotonic()
+    while True:
+        if get(host, port, "/health")[0] in (200, 401, 404):
+            status, body = get(host, port, "/v1/models")
+            if status == 200:
+                return str(json.loads(body)["data"][0]["id"])
+            if 400 <= status < 500:
+                sys.exit(f"/v1/models answers {status}; if it wants a key, export OPENAI_API_KEY")
+        time.sleep(min(2.0, 0.02 + (time.monotonic() - start) / 10))
+
+
+def listeners(port: int) -> list[dict[str, Any]]:
+    sockets = set()
+    for table in Path("/proc/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[3] == LISTEN and row[1].endswith(f":{port:04X}"):
+                sockets.add(f"socket:[{row[9]}]")
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if sockets & open_files(process):
+                pairs = (entry.partition("=") for entry in words(process / "environ"))
+                env = {name: value for name, _, value in pairs}
+                found.append({"argv": words(process / "cmdline"), "env": env})
+    return found
+
+
+def open_files(process: Path) -> set[str]:
+    targets = set()
+    for descriptor in (process / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            targets.add(os.readlink(descriptor))  # noqa: PTH115 (Python 3.8)
+    return targets
+
+
+def words(path: Path) -> list[str]:
+    return path.read_bytes().decode(errors="replace").split("\0")[:-1]
+
+
+def main(spec: dict[str, Any]) -> None:
+    host, port = spec["host"], spec["port"]
+    record: dict[str, Any]
+    if spec["wait"]:
+        model, processes = wait_for_model(host, port), listeners(port)
+        for process in processes:
+            process["env"] = {
+                name: value
+                for name, value in process["env"].items()
+                if name.startswith(tuple(spec["variables"]))
+            }
+        record = {"kind": "done", "model": model, "processes": processes}
+    else:
+        record = {"kind": "done", "taken": port_taken(host, port), "versions": versions()}
+    Path("records.jsonl").write_text(json.dumps(record) + "\n")
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,92 @@
+"""The serving benchmarks of vLLM and SGLang, on random prompts of fixed length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from commtune.errors import RunError
+from commtune.files import parse_json
+from commtune.node.launch import SCRATCH, Command, Output
+from commtune.programs.server import Endpoint, ServerFailed, failure_of
+from commtune.results.bundle import OperatingPoint
+
+Client = Literal["vllm", "sglang"]
+
+RESULT = "result.json"
+# Both clients use these keys.
+METRICS = {"TPOT": "median_tpot_ms", "TTFT": "median_ttft_ms", "throughput": "output_throughput"}
+
+# SGLang 1.0 moved the module.
+_SGLANG = (
+    "import importlib.util, runpy; old = 'sglang.bench_serving'; "
+    "runpy.run_module(old if importlib.util.find_spec(old) else "
+    "'sglang.benchmark.server_traffic', run_name='__main__', alter_sys=True)"
+)
+
+
+@dataclass(frozen=True)
+class Bench:
+    client: Client
+    engine: str  # of the server
+    python: str
+    tokenizer: str = ""
+    trust_remote_code: bool = False
+    more: Sequence[str] = ()  # the user's own arguments, which come last and so win
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        return ("vllm", "bench", "serve") if self.client == "vllm" else (self.python, "-c", _SGLANG)
+
+    def command(
+        self, endpoint: Endpoint, model: str, point: OperatingPoint, requests: int, seed: int
+    ) -> Command:
+        """Each command against one server needs its own `seed`, or its prompts are in the cache."""
+        options: dict[str, object] = {
+            "--base-url": endpoint.url,
+            "--model": model,
+            "--random-input-len": point.input_len,
+            "--random-output-len": point.output_len,
+            "--max-concurrency": point.concurrency,
+            "--num-prompts": requests,
+            "--seed": seed,
+        }
+        switches = ["--disable-tqdm"]
+        if self.tokenizer:
+            options["--tokenizer"] = self.tokenizer
+        if self.client == "vllm":
+            switches += ["--ignore-eos", "--save-result"]
+            switches += ["--trust-remote-code"] * self.trust_remote_code
+            options |= {
+                "--backend": "vllm",
+                "--dataset-name": "random",
+                "--random-range-ratio": 0,  # fixed lengths; SGLang's scale runs the other way
+                "--temperature": 0,
+                "--num-warmups": point.concurrency,
+                "--result-dir": SCRATCH,
+                "--result-filename": RESULT,
+            }
+        else:
+            options |= {
+                "--backend": "sglang" if self.engine == "sglang" else "vllm",
+                "--dataset-name": "random-ids",  # `random` would download ShareGPT
+                "--random-range-ratio": 1,
+                "--warmup-requests": point.concurrency,
+                "--output-file": f"{SCRATCH}/{RESULT}",
+            }
+        words = [str(word) for option in options.items() for word in option]
+        argv = (*self.program, *words, *switches, *self.more)
+        return Command(argv, endpoint.client_env, collect=(RESULT,))
+
+
+class RequestsLost(ServerFailed):
+    """Both clients exit with 0 after failed requests, and time only the rest."""
+
+
+def read(output: Output, requests: int) -> dict[str, float]:
+    """Milliseconds, and output tokens a second. Answers of one token have no TPOT."""
+    if RESULT not in output.files:
+        raise RunError(f"the benchmark client failed: {failure_of(output)}")
+    result = parse_json(output.files[RESULT], "the benchmark client's result")
+    if (completed := result["completed"]) != requests:
+        raise RequestsLost(f"the server answered {completed} of {requests} requests")
+    return {metric: float(result[key]) for metric, key in METRICS.items() if result.get(key)}
