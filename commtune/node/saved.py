@@ -18,6 +18,7 @@ from commtune.node.tools import MAX_GPUS, read_tool_json, read_tool_text
 from commtune.units import MIB
 
 MAX_BYTES = 8 * MIB
+MAX_LINES = 200_000
 
 # Where the numbered node folders are, from each folder that a copy may start at.
 _NODES_FROM = (
@@ -68,6 +69,8 @@ def _from_tree(root: Path) -> Machine:
 
 
 def _from_text(text: str, path: Path) -> Machine:
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path}: more than the limit of {MAX_LINES} lines")
     plain = re.sub(r"\x1b\[[\d;]{0,20}m", "", text).replace("\xa0", " ")
     plain = "\n".join("" if line.startswith("```") else line for line in plain.splitlines())
     values = kfd.properties(plain)
@@ -75,6 +78,8 @@ def _from_text(text: str, path: Path) -> Machine:
         # `cat nodes/*/properties` joins the files; each begins with the same key.
         parts = map(kfd.properties, re.split(r"(?m)^(?=[ \t]*cpu_cores_count )", plain))
         gpus = tuple(kfd.read_gpu(part) for part in parts if part.get("simd_count"))
+        if len(gpus) > MAX_GPUS:
+            raise InputError(f"{path}: more than the limit of {MAX_GPUS} GPUs")
         return judge_hardware(Machine(gpus))
     if "node_to" in values and "type" in values:
         # A GPU's link to its CPU is PCIe on any node, so only an xGMI link says anything.

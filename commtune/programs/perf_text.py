@@ -26,6 +26,8 @@ _LOG_STAMPS = re.compile(r"(?:\[[\d :.-]{1,40}\] ?){1,3}$")
 _LAST_FIELD = re.compile(r"N/A|-?\d+(?:\.\d+)?(?:e[+-]\d\d)?", re.ASCII)
 _VALUE = re.compile(r"N/A|-?(?:nan|inf|\d+(?:\.\d+)?(?:e[+-]?\d+)?)\*?", re.ASCII | re.IGNORECASE)
 _ROW_START = re.compile(r"\d{1,20}\s+\d{1,20}\s+[A-Za-z]\w*(?:\s|$)", re.ASCII)
+# An algorithm's name that fills its column touches the field before it.
+_GLUED_ALGO = re.compile(r"( \d{1,9}| N/A)(?=[A-Z][\w*+-]{7})", re.ASCII)
 _RANK = re.compile(
     r"#\s*Rank\s+(\d{1,9})\s+(?:Group\s+(\d+)\s+)?Pid\s+(\d{1,20})\s+on\s+(\S+)"
     r"\s+device\s+(\d{1,9})\s+\[([^\]]*)\]\s*(.*)",
@@ -118,6 +120,8 @@ class _Reader:
             if marker in line:
                 self._fail(line)
                 return
+        if "algo" in self.header.columns:
+            line = _GLUED_ALGO.sub(r"\1 ", line)
         if _ROW_START.match(line):
             self._end_row()
             self.fields = line.split()

@@ -158,7 +158,10 @@ def test_a_tree_is_found_from_any_of_its_folders(tmp_path, monkeypatch, commtune
         (CPU_AGENT, "no AMD GPU"),
         ('[{"gpu": 0, ', "not valid JSON"),
         (GPU_AGENT * 300, "limit of 256 GPUs"),
+        ("cpu_cores_count 0\nsimd_count 4\n" * 300, "limit of 256 GPUs"),
+        ("\n" * 200_001, "limit of 200000 lines"),
     ],
+    ids=range(6),
 )
 def test_bad_input_is_named(read, text, message):
     with pytest.raises(InputError, match=message):

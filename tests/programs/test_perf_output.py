@@ -110,9 +110,9 @@ def test_columns_are_found_by_the_header(columns, row, expected):
 
 def test_algorithm_columns():
     text = CLEAN.replace("#wrong\n", "#wrong algo proto nchannels\n")
-    result = parse(text.replace("0.25  0\n", "0.25  0  RING*  SIMPLE  56\n"))
+    result = parse(text.replace("0.25  0\n", "0.25  0COLLNET_DIRECT  SIMPLE  56\n"))
     assert [(r.algo, r.proto, r.channels) for r in result.rows] == [
-        ("RING*", "SIMPLE", 56),
+        ("COLLNET_DIRECT", "SIMPLE", 56),
         (None, None, None),
     ]
 
