@@ -122,6 +122,7 @@ def check(name: str, case: Case, folder: Path) -> bool:
         "--bundle": name,
         "--at": "4:48:8",
         "--waves": 2,
+        "--repeats": 12,  # a shared CPU is noisy
         "--client": case.client,
         "--tokenizer": model,
         "--bench-args": "--header Connection=close",  # llama.cpp drops connections after a stream

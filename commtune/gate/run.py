@@ -12,7 +12,16 @@ from commtune.files import writing
 from commtune.gate.accuracy import Score, judge_accuracy, pair
 from commtune.gate.liveness import Witness
 from commtune.gate.plan import Plan
-from commtune.gate.speed import BASE, TUNED, Metrics, Speed, compare_speed, describe, judge_speed
+from commtune.gate.speed import (
+    BASE,
+    LOOKS,
+    TUNED,
+    Metrics,
+    Speed,
+    compare_speed,
+    describe,
+    judge_speed,
+)
 from commtune.gate.starts import Starts, Visit
 from commtune.programs import lm_eval
 from commtune.programs.serving_bench import METRICS
@@ -175,9 +184,9 @@ class _Trial:
         # Exactness on a lossy baseline is bought, not won: the gate's task is to price it.
         priced = bool(plan.bundle.cost_note) and not plan.bundle.numerics
         points = [(name, metric) for name in plan.points for metric in METRICS]
-        speed = self._outcome.speed = compare_speed(
-            start, points, choices.seed, choices.min_gain, choices.repeats, want_gain=not priced
-        )
+        repeats = LOOKS[0] if priced else choices.repeats
+        speed = compare_speed(start, points, choices.seed, choices.min_gain, repeats)
+        self._outcome.speed = speed
         for (name, metric), effect in speed.effects.items():
             rate = metric == "throughput"
             method = f"{metric} at {name} by {plan.bench.client}'s client, {speed.starts} starts"
@@ -193,6 +202,8 @@ class _Trial:
         if verdict == "fail" and not speed.worse and not reached:
             needed = f"the bundle acts from {plan.min_tokens} tokens a step: add such a point"
             return "inconclusive", f"{reason}; {needed}"
+        if verdict == "inconclusive":
+            reason += f"; a --repeats above {repeats} goes on from here"
         return verdict, reason
 
     def _record(self, value: float, unit: str, method: str) -> str:

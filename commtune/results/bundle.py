@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
 from commtune.errors import InputError, nearest
 from commtune.files import read_json, write_json
@@ -22,6 +22,8 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Setting = Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_]*|--?[A-Za-z][A-Za-z0-9_.-]*)$")]
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 Value = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+# People read these in a diff, and no measurement supports more digits.
+Share = Annotated[float, PlainSerializer(lambda share: round(share, 4), when_used="json")]
 
 _E = TypeVar("_E", bound="Entry")
 
@@ -75,8 +77,8 @@ class Member(Entry):
 class Evidence(Entry):
     record: str = Field(description="value @ GPU, gfx, versions, node, method, date")
     bytes: int | None = None
-    gain: float | None = Field(default=None, description="1 - tuned time / baseline time")
-    interval: tuple[float, float] | None = Field(
+    gain: Share | None = Field(default=None, description="1 - tuned time / baseline time")
+    interval: tuple[Share, Share] | None = Field(
         default=None, description="95% interval of the gain"
     )
 

@@ -1,6 +1,7 @@
 """What a run changes in a playbook's catalog. Nothing here touches the disk."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,7 +104,7 @@ class _Catalog:
         self._knobs, self._folder = knobs, folder
 
     def entries(self, section: str) -> list[Any]:
-        return parse_json(self.json.text, "the catalog").get(section) or []
+        return json.loads(self.json.text).get(section) or []
 
     def put(self, bundle: Bundle, origin: Path) -> Change:
         found = [(i, e) for i, e in enumerate(self.entries("bundles")) if _id(e) == bundle.id]
@@ -168,7 +169,7 @@ class _Catalog:
                     self.result.marked.append(knob.name)
 
     def _append(self, section: str, entry: dict[str, Any]) -> None:
-        if parse_json(self.json.text, "the catalog").get(section) is None:
+        if json.loads(self.json.text).get(section) is None:
             self.json.set((section,), [entry])
         else:
             self.json.append((section,), entry)
