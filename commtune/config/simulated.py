@@ -20,7 +20,7 @@ class Fault(Section):
     node: Count = 0
     gpus: Annotated[list[Annotated[int, Field(ge=0, lt=8)]], LISTED] = [0, 1]
     """The GPU, or the two ends of the link."""
-    speed: float = Field(0.7, gt=0)
+    speed: float = Field(default=0.7, gt=0)
     """What is left of a slow link or GPU."""
     after: Count = 0
     """How many of the node's programs run well first."""
@@ -49,12 +49,14 @@ class Simulated(Section):
     """Whether rccl-tests is installed."""
     torch_rccl: Annotated[str, one_of("same", "other", "none")] = "same"
     """Whether torch loads the same RCCL as rccl-tests, another one, or is not installed."""
-    noise: float = Field(0.006, ge=0, le=0.5)
+    engines: dict[str, str] = {}
+    """Versions of `vllm`, `sglang` and `aiter`, if not the newest known. `none` removes one."""
+    noise: float = Field(default=0.006, ge=0, le=0.5)
     """Standard deviation of a time."""
-    drift: float = Field(0.01, ge=0, le=0.5)
+    drift: float = Field(default=0.01, ge=0, le=0.5)
     """How far the clocks wander."""
-    outliers: float = Field(0.002, ge=0, le=0.5)
+    outliers: float = Field(default=0.002, ge=0, le=0.5)
     """The share of times that are 2.7 times too long."""
-    launch_seconds: float = Field(0, ge=0, le=600)
+    launch_seconds: float = Field(default=0, ge=0, le=600)
     """How long each program takes to start."""
     faults: Annotated[list[Fault], LISTED] = []
