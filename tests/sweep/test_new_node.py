@@ -221,11 +221,11 @@ def test_a_check_cut_short_calls_no_node_healthy_and_resumes(check):
 
 @pytest.mark.parametrize(
     ("assignment", "message"),
-    [("rccl.size=4K", "did you mean sizes"), ("engine=vllm", "needs `model` or `recipe`")],
+    [("rccl.size=4K", "did you mean sizes"), ("engine=vllm", "give the model")],
 )
 def test_a_mistake_in_a_later_sweep_is_found_before_any_launch(assignment, message):
     with pytest.raises(InputError, match=message):
-        read_order("new-node", [assignment])
+        read_order("new-node", ["tune=rccl", assignment])
 
 
 def test_a_faulty_node_exits_1_and_offers_no_settings(commtune, tmp_path):

@@ -6,9 +6,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from commtune.cluster.node import Node
 from commtune.config import settings
-from commtune.config.fields import DISTINCT, LISTED, Count, choose, one_of
+from commtune.config.fields import DISTINCT, LISTED, Count, LocalPath, choose, one_of
 from commtune.config.settings import Layer, build, file_layer
-from commtune.errors import InputError
 from commtune.sweep.benchmark import BenchmarkSettings
 from commtune.sweep.kinds import kind_named
 from commtune.sweep.rccl.settings import Collective
@@ -36,7 +35,7 @@ class Settings(BenchmarkSettings):
     """With it, or with `recipe`, `tp4-decode` follows too."""
     engine: str = ""
     """As in `tp4-decode`."""
-    recipe: str = ""
+    recipe: LocalPath | None = None
     """As in `tp4-decode` and `overlap`."""
     rccl: dict[str, Any] = {}
     """Keys for that sweep, such as `rccl.sizes`. By default, all-reduce rules at 8 and 4 ranks."""
@@ -47,8 +46,6 @@ class Settings(BenchmarkSettings):
 
     @model_validator(mode="after")
     def _parts_are_valid(self) -> "Settings":
-        if (self.engine or self.tp4_decode) and not (self.model or self.recipe):
-            raise InputError("tp4-decode needs `model` or `recipe`")
         for name in self.parts:
             self.part(name)
         return self
@@ -56,7 +53,10 @@ class Settings(BenchmarkSettings):
     @property
     def parts(self) -> list[str]:
         """The sweeps that follow the health check."""
-        return [] if self.health_only else [*self.tune, *[TP4] * bool(self.model or self.recipe)]
+        if self.health_only:
+            return []
+        serving = self.model or self.engine or self.recipe or self.tp4_decode
+        return [*self.tune, TP4] if serving else self.tune
 
     def ranks_on(self, node: Node) -> list[int]:
         return [ranks for ranks in self.ranks if ranks <= node.gpu_count]
