@@ -68,12 +68,12 @@ class Bench:
         return lambda: with_norm(x, residual, self.weight)
 
     def cases(self, point: dict[str, Any]) -> list[Case]:
-        """Without those where the engine would not go where it was steered."""
+        """One for each kernel that ran, as the engine does not always go where it is steered."""
         steerings: list[Kernel | None] = [None]
         if self.rank.spec["kernels"] is not None:
             offered = self.engine.backends()
             steerings = [Kernel(*k) for k in self.rank.spec["kernels"] if k[0] in offered]
-        found = []
+        found: dict[tuple[str, Kernel], Case] = {}
         for steering in steerings:
             for operation in point["operations"]:
                 fused = operation == "fused"
@@ -84,9 +84,9 @@ class Bench:
                 self.announce(point, steering)
                 with self.engine.steer(steering):
                     ran = self.engine.trace(call)
-                if steering is None or ran == steering._replace(fused=fused):
-                    found.append(Case(operation, steering, call, ran))
-        return found
+                if steering is None or ran.fused == fused:
+                    found.setdefault((operation, ran), Case(operation, steering, call, ran))
+        return list(found.values())
 
     def announce(self, point: dict[str, Any], steering: Kernel | None) -> None:
         size = self.x[: point["tokens"]].nbytes

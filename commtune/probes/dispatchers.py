@@ -190,12 +190,13 @@ class Vllm(Dispatcher):
 
     def _entries(self) -> Iterator[tuple[Any, str, Callable[..., Kernel]]]:
         yield from super()._entries()
-        # vLLM calls this kernel itself. Its cast, the last argument, is fixed at start-up.
-        yield (
-            sys.modules.get("aiter"),
-            "qr_all_reduce_rmsnorm",
-            lambda _, x, *rest: self._quick(x, fused=True, cast=rest[-1]),
-        )
+        yield sys.modules.get("aiter"), "qr_all_reduce_rmsnorm", self._fused_quick
+
+    def _fused_quick(self, _: int, x: torch.Tensor, *rest: Any) -> Kernel:
+        """vLLM calls AITER's kernel itself, with the cast that it read at start-up."""
+        kernel = self._quick(x, fused=True, cast=rest[-1])
+        # It passes its own number for the codec, and INT8's number is FP8 to AITER.
+        return kernel._replace(backend="qr_fp8") if kernel.backend == "qr_int8" else kernel
 
     def _regime(self, x: torch.Tensor) -> str:
         if hasattr(self.quick, "_get_qr_quant_level"):

@@ -147,15 +147,19 @@ def repeated(call: Call, times: int) -> Call:
 
 
 def _loaded_collective_library() -> dict[str, Any]:
-    """The RCCL that this process mapped. torch itself reports only the one it was built with."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        path = line.split(maxsplit=5)[-1]
-        if Path(path).name.startswith(("librccl.so", "libnccl.so")):
-            code = ctypes.c_int()
-            ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
-            version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
-            return {"rccl_path": path, "rccl": version}
-    return {}
+    """The RCCL that torch's calls reach. torch itself reports only the one it was built with."""
+    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    mapped = [m for m in maps if Path(m[-1]).name.startswith(("librccl.so", "libnccl.so"))]
+    if not mapped:
+        return {}
+    # With LD_PRELOAD, torch's own copy is mapped too, but the global symbol comes first.
+    version_of = getattr(ctypes.CDLL(None), "ncclGetVersion", None)
+    version_of = version_of or ctypes.CDLL(mapped[0][-1]).ncclGetVersion
+    address, code = ctypes.cast(version_of, ctypes.c_void_p).value or 0, ctypes.c_int()
+    version_of(ctypes.byref(code))
+    path = [m[-1] for m in maps if int(m[0].partition("-")[0], 16) <= address][-1]
+    version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+    return {"rccl_path": path, "rccl": version}
 
 
 def _software(rank: Rank) -> dict[str, Any]:
@@ -163,7 +167,7 @@ def _software(rank: Rank) -> dict[str, Any]:
     if not rank.on_gpu:
         return {**found, "gpu": "CPU"}
     gpu = torch.cuda.get_device_properties(rank.device)
-    gfx = getattr(gpu, "gcnArchName", "").split(":")[0]
+    gfx = gpu.gcnArchName.split(":")[0] if torch.version.hip else ""
     return {**found, "gpu": gpu.name, "gfx": gfx, **_loaded_collective_library()}
 
 

@@ -83,16 +83,15 @@ class Result:
     stopped_in: str  # the backend that it was steered to when it failed, if any
 
 
-def command(request: Request, **launch: Any) -> Command:
+def command(request: Request, deadline_s: float = 1200.0, **launch: Any) -> Command:
     """`launch` is as for `probe.command`."""
     spec = {
         **asdict(request),
         "fusion": any("fused" in point.operations for point in request.points),
         "inputs": INPUTS + BF16_INPUTS if request.dtype == "bf16" else INPUTS,
-        # AITER compiles a kernel when it is first called.
-        "step_s": 300,
+        "step_s": deadline_s / 4,  # AITER may compile a kernel when it is first called
     }
-    return probe.command(SCRIPTS, spec, **{"deadline_s": 1200.0, **launch})
+    return probe.command(SCRIPTS, spec, deadline_s=deadline_s, **launch)
 
 
 def read(output: Output) -> Result:
