@@ -11,11 +11,12 @@ from commtune.config.settings import Layer, build, file_layer
 from commtune.sweep.benchmark import BenchmarkSettings
 from commtune.sweep.kinds import kind_named
 from commtune.sweep.rccl.settings import Collective
+from commtune.sweep.tp4_decode.settings import ModelName
 
 RCCL, OVERLAP, TP4 = "rccl", "overlap", "tp4-decode"
 # Variables take a launch for each trial and dozens to prove: `sweep rccl` is the place for them.
 _RCCL_RULES_ONLY = {"ranks": [8, 4], "knobs": {}}
-_SERVING_KEYS = ("model", "engine", "recipe")
+_PASSED_ON = ("tuner", "model", "engine", "recipe")
 
 _Ranks = Annotated[Count, AfterValidator(lambda ranks: int(choose(ranks, ("2", "4", "8"))))]
 
@@ -31,7 +32,9 @@ class Settings(BenchmarkSettings):
     """At these rank counts."""
     tune: Annotated[list[Annotated[str, one_of(RCCL, OVERLAP)]], LISTED, DISTINCT] = []
     """The sweeps that follow on healthy nodes: `rccl`, `overlap`."""
-    model: str = ""
+    tuner: str = "auto"
+    """As in `rccl`: `auto`, `none`, or the path of a tuner plugin."""
+    model: ModelName = ""
     """With it, or with `recipe`, `tp4-decode` follows too."""
     engine: str = ""
     """As in `tp4-decode`."""
@@ -64,7 +67,7 @@ class Settings(BenchmarkSettings):
     def part(self, name: str, gpus: int = 8) -> settings.Settings:
         """That sweep's own defaults, under the keys that it shares with this one."""
         model = kind_named(name).Settings
-        shared = {*BenchmarkSettings.model_fields, *_SERVING_KEYS} - {"kind"}
+        shared = {*BenchmarkSettings.model_fields, *_PASSED_ON} - {"kind"}
         given = self.model_dump(include=shared & model.model_fields.keys(), exclude_defaults=True)
         own: dict[str, Any] = dict(_RCCL_RULES_ONLY) if name == RCCL else {}
         if gpus < 8 and name != TP4:
