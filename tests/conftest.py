@@ -1,8 +1,13 @@
+import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.support import Family, in_namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -21,3 +26,33 @@ def commtune(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def family():
+    """Marks the processes that a test starts, and ends any that the test has left."""
+    processes = Family()
+    yield processes
+    for process in processes.alive():
+        process.kill()
+
+
+@pytest.fixture
+def container(tmp_path, family):
+    """A running container, as its prefix. Of the host's /tmp it sees only `run/simulated`."""
+    script = Path(__file__).with_name("container.py")
+    image = tmp_path / "run" / "simulated"
+    image.mkdir(parents=True)
+    name = family.env["TEST_FAMILY"]
+    env = {"PATH": os.defpath, "NCCL_MIN_NCHANNELS": "2", **family.env}
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{name}")
+        listener.listen()
+        kept = [image, script.parents[1], sys.prefix, sys.base_prefix]
+        serve = [sys.executable, script, "serve", str(listener.fileno()), *kept]
+        daemon = subprocess.Popen(
+            [*in_namespaces(["--mount"]), *serve], env=env, pass_fds=[listener.fileno()]
+        )
+    yield [sys.executable, "-S", str(script), "exec", name]
+    daemon.kill()
+    daemon.wait()

@@ -90,7 +90,8 @@ def _showing_progress() -> "Iterator[Callable[[Progress], None]]":
         def show(progress: "Progress") -> None:
             record = progress.record
             outcome = "" if record.ok else f"  {record.status}: {record.reason}"
-            left = f"about {format_duration(progress.seconds_left)} left"
+            seconds = progress.seconds_left
+            left = "past the plan" if seconds is None else f"about {format_duration(seconds)} left"
             line = Text(f"launch {record.launch}  {record.node}  {record.key}  {left}{outcome}")
             status.update(line)
             if outcome or not console.is_terminal:

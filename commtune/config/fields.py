@@ -90,6 +90,7 @@ DISTINCT = AfterValidator(lambda items: list(dict.fromkeys(items)))
 
 Size = Annotated[int, _text(parse_size)]
 Count = Annotated[int, _text(parse_size), Field(ge=0, le=1_000_000)]
+Ranks = Annotated[Count, AfterValidator(lambda ranks: int(choose(ranks, ("2", "4", "8"))))]
 Seconds = Annotated[float, _text(parse_duration)]
 Words = Annotated[list[str], BeforeValidator(_words)]  # a command line, split as a shell would
 LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

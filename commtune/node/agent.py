@@ -271,7 +271,8 @@ def main() -> None:
         job, stops = unpack("".join(sys.argv[1:])), [stop]
     else:
         job, stops = unpack(sys.stdin.readline()), [stop, sys.stdin.fileno()]
-        if os.fork():  # Ray kills a worker's direct children outright
+        if os.fork():  # Ray kills a worker's direct children outright, so this one only waits
+            os.wait()
             os._exit(0)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
@@ -280,6 +281,9 @@ def main() -> None:
         )
     except OSError as error:
         answer = {"error": str(error)}
+    with contextlib.suppress(ChildProcessError):  # a container's first process may never do it
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
     with contextlib.suppress(BrokenPipeError):
         print(f"\n{ANSWER}{pack(answer)}:end", flush=True)
 

@@ -66,6 +66,12 @@ class NodeFacts:
         }
         return {label: value for label, value in facts.items() if value is not None}
 
+    @property
+    def system(self) -> dict[str, str]:
+        """Settings that are recorded, but do not make two nodes unlike."""
+        in_identity = ("rocm", "amdgpu", "nvidia_driver")
+        return {k: value for k, value in self.machine.settings.items() if k not in in_identity}
+
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.identity)

@@ -105,7 +105,7 @@ def read(
         (output.ended_early, output.ended_early),
         (result.status == "failed", reported),
         (output.exit_code, f"exit status {output.exit_code}: {last_line}"),
-        (result.runs > 1, "each process ran alone: the launcher is not that of the binary's MPI"),
+        (result.runs > 1, "each process ran alone: set `mpirun` to that of the binary's MPI"),
         (result.status != "ok", reported),
         (not result.validated or result.cpu_time, "; ".join(result.warnings)),
         (types != {DTYPES[dtype]}, f"it ran {', '.join(sorted(types))}, not {DTYPES[dtype]}"),

@@ -15,9 +15,11 @@ from commtune.node.visible import CUDA, HIP, ROCR
 from commtune.programs import perf, rccl_log, toolchain, torch_collectives
 from commtune.programs.collectives import COLLECTIVES, DTYPES, bytes_run
 from commtune.programs.launcher import MPI_FOLDERS, Launcher
+from commtune.programs.perf_output import parse_output
 from commtune.programs.tuner_file import parse_rules
 from commtune.results.journal import Reading
 from commtune.secrets import is_secret
+from commtune.sweep.kinds import Step
 from commtune.sweep.session import NODE_AT_FAULT, Request, Session
 
 RULE_FILE = "rccl-tuner.csv"
@@ -38,8 +40,10 @@ class BenchmarkSettings(Settings):
     """The folder of `all_reduce_perf`, if it is neither on the path nor in a usual place."""
     launcher: Annotated[str, one_of("auto", "mpirun", "srun", "none")] = "auto"
     """`mpirun` or `srun`. With `none`, one process drives every GPU."""
+    mpirun: str = "mpirun"
+    """The one that belongs to the MPI that rccl-tests was built with."""
     launcher_args: Words = []
-    """More arguments for it."""
+    """More arguments for the launcher."""
     iterations: Annotated[Count, Field(ge=1, le=10_000)] = 20
     """Calls that are timed at each size."""
 
@@ -221,7 +225,7 @@ def find_benchmark(
         for collective in COLLECTIVES
     }
     found = node.inspect(
-        programs=[*names.values(), "mpirun", "srun"], folders=(*perf.FOLDERS, *MPI_FOLDERS)
+        programs=[*names.values(), settings.mpirun, "srun"], folders=(*perf.FOLDERS, *MPI_FOLDERS)
     ).programs
     binaries = {collective: path for collective, name in names.items() if (path := found[name])}
     first = next(iter(binaries.values()), None)
@@ -259,11 +263,23 @@ def find_benchmark(
     return dataclasses.replace(benchmark, notes=tuple(note for holds, note in differences if holds))
 
 
+def planned_benchmark(
+    node: Node, settings: BenchmarkSettings, *, nodes: int = 1
+) -> tuple[Benchmark, list[Step]]:
+    """For a plan: the one found, or else a usual one and a step that says what is missing."""
+    try:
+        return find_benchmark(None, node, settings, nodes=nodes), []
+    except NodeFailure as failure:
+        binaries = {name: f"{name}_perf" for name in COLLECTIVES}
+        usual = Benchmark(settings, binaries, perf.USUAL_OPTIONS, Launcher("openmpi", "mpirun"))
+        return usual, [Step(f"Not ready on {failure}.\nWith rccl-tests and mpirun it would be:", 0)]
+
+
 def _launcher(
     node: Node, settings: BenchmarkSettings, path_of: Callable[[str], str | None]
 ) -> Launcher | None:
     wanted, arguments = settings.launcher, tuple(settings.launcher_args)
-    if wanted in ("auto", "mpirun") and (mpirun := path_of("mpirun")):
+    if wanted in ("auto", "mpirun") and (mpirun := path_of(settings.mpirun)):
         version = node.ask(Command((mpirun, "--version"), deadline_s=60)).text
         hydra = "HYDRA" in version or "Intel" in version
         return Launcher("mpich" if hydra else "openmpi", mpirun, arguments)
@@ -279,7 +295,7 @@ def _joins_ranks(session: Session, node: Node, benchmark: Benchmark) -> bool:
     """A build without MPI runs once for each process, alone, and exits with 0."""
 
     def read(output: Output) -> Reading:
-        return Reading(details={"runs": perf.parse_output(output.text.splitlines()).runs})
+        return Reading(details={"runs": parse_output(output.text.splitlines()).runs})
 
     trial = benchmark.request("mpi-check", [node], next(iter(benchmark.binaries)), 2, [4096])
     record = session.measure(node, Request(trial.key, trial.command, read))

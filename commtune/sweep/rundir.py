@@ -76,7 +76,7 @@ def begin(run: Path, order: Order, seed: int | None, earlier: Path | None) -> St
         settings=settings,
         simulated_gpu=order.target.gpu,
         recording=recording and digest(recording),
-        earlier=earlier and str(earlier.absolute()),
+        earlier=str(earlier.absolute()) if earlier else None,
     )
     if (run / START).exists() and (run / JOURNAL).exists():
         before = read_start(run)

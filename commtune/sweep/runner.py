@@ -27,7 +27,7 @@ from commtune.sweep.session import Session, now
 @dataclass(frozen=True)
 class Progress:
     record: Record
-    seconds_left: float  # an estimate
+    seconds_left: float | None  # an estimate; None once the run has outlasted its plan
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ def run(
     planned = 0
 
     def report_progress(record: Record) -> None:
-        left = max(planned - len(session.launches[record.node]), 1) * session.budget.launch_s
-        on_progress(Progress(record, max(0, min(left, session.budget.left))))
+        left = (planned - len(session.launches[record.node])) * session.budget.launch_s
+        on_progress(Progress(record, min(left, max(0, session.budget.left)) if left > 0 else None))
 
     with open_session(
         order, folder, seed=seed, time_limit=time_limit, earlier=earlier, on_launch=report_progress
@@ -157,7 +157,8 @@ def _summarise(
         date=now(),
         reason=reason,
         provenance={
-            node.name: {**node.facts.machine.settings, **node.facts.identity}
+            node.name: node.facts.identity
+            | node.facts.system
             | dict(node.facts.machine.filters)
             | session.software(node)
             for node in session.opened

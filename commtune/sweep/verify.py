@@ -14,7 +14,7 @@ from commtune.errors import InputError
 from commtune.files import read_json, read_text, writing
 from commtune.node.facts import differences
 from commtune.results.bundle import Bundle, read_knobs
-from commtune.search.compare import Comparison, combine, confirm
+from commtune.search.compare import Comparison, Times, combine, confirm
 from commtune.secrets import HIDDEN
 from commtune.simulate.machine import RECORDING
 from commtune.sweep.budget import OutOfTime
@@ -123,7 +123,7 @@ def _changes(session: Session, node: Node, start: Start, provenance: Any) -> lis
     """Against the node of the same name, or else the most similar one."""
 
     def against(name: str) -> list[str]:
-        now = {**node.facts.machine.settings, **session.software(node)}
+        now = {**node.facts.system, **session.software(node)}
         before = {label: text for label, text in provenance.get(name, {}).items() if label in now}
         return differences(
             start.nodes[name] | before, node.facts.identity | {k: now[k] for k in before}
@@ -144,10 +144,10 @@ def _measure(recheck: Recheck, seed: int) -> Comparison:
     """The gain is tested as one score, which takes fewer launches than each point would."""
     claim = recheck.claim
 
-    def measure(arm: str, index: int) -> dict[Any, float] | None:
+    def measure(arm: str, index: int) -> Times | None:
         times = recheck.measure(arm, index)
         if times is None or not claim.points:
-            return times and dict(times)
+            return times
         return {**times, OVERALL: combine(times, dict.fromkeys(claim.points, 1.0))}
 
     overall = dataclasses.replace(claim, points=(OVERALL,) if claim.points else ())

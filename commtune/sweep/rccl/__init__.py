@@ -13,7 +13,7 @@ from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
 from commtune.search.candidates import Candidate
 from commtune.search.compare import Claim, combine
-from commtune.sweep.benchmark import Benchmark, find_benchmark
+from commtune.sweep.benchmark import find_benchmark, planned_benchmark
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.rccl.arms import DEFAULT, Arm, Case, Setting, parse_candidate
@@ -79,13 +79,7 @@ def tune_group(session: Session, nodes: list[Node], settings: Settings, name: st
 
 
 def plan(node: Node, settings: Settings) -> list[Step]:
-    steps = []
-    try:
-        benchmark = find_benchmark(None, node, settings, nodes=settings.nodes)
-    except NodeFailure as failure:
-        steps.append(Step(f"Not ready on {failure}.\nWith rccl-tests and mpirun it would be:", 0))
-        binaries = {name: f"{name}_perf" for name in COLLECTIVES}
-        benchmark = Benchmark(settings, binaries, perf.USUAL_OPTIONS, Launcher("openmpi", "mpirun"))
+    benchmark, steps = planned_benchmark(node, settings, nodes=settings.nodes)
     runs = benchmark.runs(settings.watched_sizes)
 
     def step(what: str, launches: int, case: Case, arm: Arm) -> Step:
@@ -111,6 +105,9 @@ def plan(node: Node, settings: Settings) -> list[Step]:
             steps.append(step(what, SEARCH_LAUNCHES - 1, case, ruled))
             what = "Check the sizes between, and confirm the file against the default"
             steps.append(Step(what, (PROOF_LAUNCHES - 1) * len(runs)))
+    if settings.plugin:
+        others = len(settings.also_check) + len(settings.also_check_ranks) - 1
+        steps.append(Step("Check what else the plugin changes", 2 * others))
     if settings.knobs and settings.trials:
         example = {name: knob.values[-1] for name, knob in settings.knobs.items()}
         what = f"Search {', '.join(settings.knobs)}; a winner takes some 35 more to prove"

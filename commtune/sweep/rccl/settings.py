@@ -7,7 +7,17 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from commtune.config.catalog import KnobSpace
-from commtune.config.fields import DISTINCT, LISTED, Count, Size, Variables, choose, listed, one_of
+from commtune.config.fields import (
+    DISTINCT,
+    LISTED,
+    Count,
+    Ranks,
+    Size,
+    Variables,
+    choose,
+    listed,
+    one_of,
+)
 from commtune.errors import InputError
 from commtune.programs.collectives import COLLECTIVES
 from commtune.programs.tuner_file import ALGORITHMS, PROTOCOLS, file_name_of
@@ -47,10 +57,6 @@ def _request(text: str) -> str:
     return f"{choose(match[1], ALGORITHMS)}/{choose(match[2], PROTOCOLS)}{match[3] or ''}"
 
 
-def _rank_count(ranks: int) -> int:
-    return int(choose(ranks, ("2", "4", "8")))
-
-
 Collective = Annotated[str, one_of(*COLLECTIVES, **{file_name_of(c): c for c in COLLECTIVES})]
 Channels = Annotated[Count, Field(ge=1, le=512)]
 
@@ -60,9 +66,7 @@ class Settings(BenchmarkSettings):
 
     collectives: Annotated[list[Collective], LISTED, DISTINCT, Field(min_length=1)] = ["all_reduce"]
     """What to tune. The variables are searched on the first, and checked on the others."""
-    ranks: Annotated[
-        list[Annotated[Count, AfterValidator(_rank_count)]], LISTED, DISTINCT, Field(min_length=1)
-    ] = [8]
+    ranks: Annotated[list[Ranks], LISTED, DISTINCT, Field(min_length=1)] = [8]
     """GPUs on each node: 2, 4 or 8."""
     nodes: Annotated[Count, Field(ge=1)] = 1
     """How many like nodes each launch spans."""
@@ -88,11 +92,7 @@ class Settings(BenchmarkSettings):
     """If given, the only combinations of variables that may be tried."""
     also_check: Annotated[list[Collective], LISTED, DISTINCT] = list(COLLECTIVES)
     """Collectives that must not suffer from a setting that can reach them."""
-    also_check_ranks: Annotated[list[Annotated[Count, AfterValidator(_rank_count)]], LISTED] = [
-        2,
-        4,
-        8,
-    ]
+    also_check_ranks: Annotated[list[Ranks], LISTED] = [2, 4, 8]
     """Likewise, rank counts."""
     also_check_up_to: Annotated[Size, Field(ge=4096, le=LARGEST_SIZE)] = 2 * GIB
     """The largest size of those checks. Some settings give wrong values only from 2 GiB."""

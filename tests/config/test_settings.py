@@ -1,0 +1,141 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from commtune.config.catalog import catalog
+from commtune.config.settings import Layer, build, built_in_names
+from commtune.config.yamlfile import parse_yaml
+from commtune.errors import InputError
+from commtune.sweep.order import read_order
+from commtune.sweep.rccl import Settings
+from commtune.units import MIB, parse_duration, parse_size
+
+
+@pytest.fixture
+def read(tmp_path):
+    def settings(text, *assignments):
+        path = tmp_path / "mine.yaml"
+        path.write_bytes(text.encode())
+        return read_order(str(path), assignments).settings
+
+    return settings
+
+
+@pytest.mark.parametrize(
+    "text", ["16M", "16MiB", "16 MB", "16m", "16777216", "16384K", "0.015625G"]
+)
+def test_sizes_mean_what_the_engines_mean(text):
+    assert parse_size(text) == 16 * MIB
+
+
+@pytest.mark.parametrize("text", ["010", "-1", "1.5", "16 MBit", "", "1e99x", "0x10", "1,024"])
+def test_ambiguous_sizes_are_refused(text):
+    with pytest.raises(InputError):
+        parse_size(text)
+
+
+@pytest.mark.parametrize("text", ["5400", "90m", "1h30m", "1.5h", "01:30:00", "90 min"])
+def test_durations(text):
+    assert parse_duration(text) == 5400
+
+
+def test_a_file_as_windows_saves_it_reads_like_a_clean_one(read):
+    clean = "kind: rccl\nranks: [4]\nsizes: {16K..64K: 2, 1M: 1}\nknobs:\n  NCCL_BUFFSIZE: [8M]\n"
+    saved = "\ufeff# Mine\n\n" + clean.replace("ranks", "Ranks").replace("NCCL_B", "nccl_b")
+    settings = read(saved.replace("\n", "\r\n"))
+    assert settings == read(clean)
+    assert settings.sizes == {16384: 2, 32768: 2, 65536: 2, MIB: 1}
+
+
+def test_yaml_traps_stay_text_and_integers_reach_rccl_as_decimals(read):
+    settings = read(
+        "env: {A: NO, B: OFF, C: 010, NCCL_BUFFSIZE: 4M, NCCL_ALGO: unset}\n"
+        "knobs: {NCCL_BUFFSIZE: [unset, 1e6, 16 MB], MINE: {values: [NO, 1.10, ~]}}"
+    )
+    assert settings.env == dict(A="NO", B="OFF", C="010", NCCL_BUFFSIZE="4194304", NCCL_ALGO=None)  # noqa: C408
+    assert settings.knobs["NCCL_BUFFSIZE"].values == [None, "1000000", "16777216"]
+    assert settings.knobs["MINE"].values == ["NO", "1.10", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rnaks: 8", r"mine.yaml: unknown key rnaks; did you mean ranks\?"),
+        ("collectives: allreduc", r"mine.yaml: collectives: .*did you mean all_reduce\?"),
+        ("knobs: {NCCL_BUFSIZE: [1]}", r"mine.yaml: knobs: .*did you mean NCCL_BUFFSIZE\?"),
+        ("knobs: {NCCL_NCHANNELS_PER_PEER: [3]}", "NCCL_NCHANNELS_PER_PEER: 3 is not a safe value"),
+        ("knobs: {NCCL_BUFFSIZE: [010]}", "NCCL_BUFFSIZE: '010' is ambiguous"),
+        ("knobs: {'A;rm': {values: [1]}}", "not the name of a variable"),
+        ("simulated: {nose: 0}", r"simulated: unknown key nose; did you mean noise\?"),
+        ("kind: rcl", r"mine.yaml: kind: .*did you mean rccl\?"),
+        ("ranks: 3", "ranks: '3' is not valid"),
+        ("sizes: 1M..4K", "smallest first"),
+        ("candidates: [ring/lll]", r"did you mean ll\?"),
+        ("ranks: 4\nranks: 8", "line 2: the key ranks appears twice"),
+        ("ranks: 4\nRanks: 8", "the key ranks appears twice"),
+        ("- rccl", "expected keys and values"),
+        ("env: !!python/name:os.system", "tags such as"),
+        ("env: " + "[" * 5000, "nested deeper than the limit"),
+        ("#" * 300_000, "larger than the limit"),
+        ("env: &a [*a]", "contains itself"),
+        (
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+            "with aliases expanded",
+        ),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_names_the_file_the_key_and_the_cure(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_set_changes_one_entry_and_is_named_in_its_errors(read):
+    settings = read("env: {A: 1}", "env.B=2", "collective=AllGather", "ranks=8,4")
+    assert (settings.env, settings.collectives) == ({"A": "1", "B": "2"}, ["all_gather"])
+    assert settings.ranks == [8, 4]
+    with pytest.raises(InputError, match=r"^--set: dtype"):
+        read("ranks: 4", "dtype=bf17")
+
+
+def test_stored_settings_read_back_the_same(read):
+    settings = read("knobs: {NCCL_ALGO: [unset, ring]}\nsimulated: {faults: 'slow_link@1:2-3'}")
+    stored = json.loads(settings.model_dump_json())
+    assert build(Settings, [Layer("run", stored)]) == settings
+
+
+def test_every_built_in_sweep_names_its_own_kind():
+    assert {"rccl", "tp4-decode", "overlap", "mori", "new-node"} <= set(built_in_names())
+    assert read_order("rccl").settings.knobs["NCCL_BUFFSIZE"] == catalog()["NCCL_BUFFSIZE"]
+
+
+def test_every_knob_says_what_it_does_and_where_that_is_from():
+    assert all(knob.effect and knob.source for knob in catalog().values())
+
+
+scalars = st.none() | st.sampled_from(["4K", "8", "unset", "all_reduce", "-1", "nan"]) | st.text()
+names = st.sampled_from(["values", "type", "kind", "faults", "rccl", "NCCL_ALGO", "4K", "x"])
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner) | st.dictionaries(names, inner), max_leaves=5
+)
+
+
+@pytest.mark.parametrize("key", Settings.model_fields)
+@given(value=values)
+def test_any_value_is_accepted_or_refused_with_a_message(key, value):
+    try:
+        settings = build(Settings, [Layer("file", {"sizes": "4K"}), Layer("file", {key: value})])
+    except InputError as error:
+        assert str(error).startswith("file: ")
+    else:
+        assert settings.watched_sizes
+
+
+@given(st.text(alphabet="ab:-[]{},&*!|>'\"#<? \n\t", max_size=40))
+def test_any_yaml_is_plain_data_or_refused(text):
+    with contextlib.suppress(InputError):
+        assert json.dumps(parse_yaml(text, "file"))
