@@ -12,6 +12,10 @@ AITER_CEILING = 64 * MIB
 QR_MAXIMUM = 2 * GIB
 QR_RANKS, CUSTOM_RANKS = (2, 4, 8), (2, 4, 6, 8)
 
+_ONLY_16_BITS = (
+    "quick-reduce takes only fp16 and bf16"  # it is still built, and reads its variables
+)
+
 
 @dataclass(frozen=True)
 class QuickReduce:
@@ -95,7 +99,7 @@ def why_no_quick_reduce(read: Reading) -> str:
         return f"quick-reduce does not run at TP{deployment.tp}"
     if deployment.engine == "vllm" and is_deterministic(read):
         return "VLLM_BATCH_INVARIANT turns quick-reduce off"
-    return "quick-reduce takes only fp16 and bf16" if deployment.dtype == "fp32" else ""
+    return _ONLY_16_BITS if deployment.dtype == "fp32" else ""
 
 
 def default_minimum(deployment: Deployment, regime: str, cast: bool) -> int:
@@ -110,7 +114,8 @@ def default_minimum(deployment: Deployment, regime: str, cast: bool) -> int:
 def quick_reduce(read: Reading) -> QuickReduce | str:
     """The quick-reduce communicator, or why there is none."""
     deployment = read.deployment
-    if reason := why_no_quick_reduce(read):
+    reason = why_no_quick_reduce(read)
+    if reason not in ("", _ONLY_16_BITS):
         return reason
     name = read.roles["regime"].name
     regime = read.value("regime")
@@ -132,6 +137,8 @@ def quick_reduce(read: Reading) -> QuickReduce | str:
         read.reject("codec_from")
     if broken := [name for name, outcome in read.invalid.items() if outcome == "qr_off"]:
         return f"quick-reduce is off ({broken[0]} does not parse)"
+    if reason:
+        return reason
     built = QuickReduce(
         regime=regime,
         minimum=default_minimum(deployment, regime, cast) if minimum is None else minimum,

@@ -1,5 +1,6 @@
 """What the all-reduce needs to know about a model."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,10 +56,14 @@ def read_model(source: str | Path, offline: bool = False) -> Model:
     `offline` looks for an id in the local Hugging Face cache only.
     """
     text = str(source).strip()
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (it never raises)
     if shape := re.fullmatch(r"(\d{1,9})\s*[x,]\s*(\d{1,9})", text, re.ASCII | re.IGNORECASE):
         return Model(int(shape[1]), int(shape[2]))
-    if len(text) > 1024 or not text:
+    if (
+        not 0 < len(text) <= 1024
+        or "\0" in text
+        or any(len(os.fsencode(p)) > 255 for p in path.parts)
+    ):
         raise InputError("a model is a folder, a config.json, a Hugging Face id or HIDDENxLAYERS")
     if path.is_dir():
         mistral = not (path / "config.json").exists() and (path / "params.json").exists()
@@ -100,7 +105,9 @@ def parse_config(config: Any, name: str, origin: str) -> Model:
         name=name,
         dtype=None if dtype == "fp32" else dtype,  # the engines serve fp32 weights in 16 bits
         model_type=str(find("model_type") or ""),
-        architecture=str(architectures[0]) if isinstance(architectures, list) else "",
+        architecture=str(architectures[0])
+        if architectures and isinstance(architectures, list)
+        else "",
         experts=bool(find(*_EXPERTS, "moe")),
         quantization=str(quantization.get("quant_method") or "")
         + ("-block" if quantization.get("weight_block_size") else ""),

@@ -1,5 +1,6 @@
 """The variables and the serve command in pasted text, secrets included. recipe.py hides those."""
 
+import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ MAX_FILES = 16
 _MODULES = re.compile(r"(vllm)\.entrypoints\.[\w.]*(?:server|main)|(sglang)\.launch_server")
 _ATOM = re.compile(r"atom\.entrypoints\.[\w.]*server")
 _SETTERS = ("export", "declare", "readonly", "local", "ENV", "set")
+_PRINTERS = ("echo", "printf", "printenv", "grep", "[", "[[", "test")
+_DOCKER_VARIABLE = re.compile(r"-e|-e=?[A-Z_]+=.*|--env(-file)?(=.*)?", re.DOTALL)
 _FILLERS = ("$", "-", "then", "do", "else", "{", "(")
 _DOCKER_SWITCHES = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|publish-all|replace|quiet)"
@@ -54,6 +57,9 @@ class Pasted:
         self.folder = Path()  # of the text being read, and in the end of the serve command
         self._files = 0
         self._open_blocks = 0
+        self._exports = False
+        self._unexported: set[str] = set()
+        self._on_host: set[str] = set()  # set before the docker command, and not passed to it
         self._understood = False
 
     def read(self, source: Source) -> None:
@@ -67,16 +73,17 @@ class Pasted:
             self.folder = folder
 
     def _read(self, text: str, origin: str, depth: int) -> None:
-        if depth > MAX_NESTING:
-            raise InputError(f"{origin}: nested deeper than the limit of {MAX_NESTING} levels")
         for statement in statements(text, origin):
             try:
-                words = [new for word in statement.words for new in self.expander.words(word)]
-                self._statement(words, depth)
+                self._open_blocks += statement.guarded
+                self._statement(self.expander.statement(statement.words), depth)
+                self._open_blocks -= statement.guarded
             except InputError as error:
                 raise InputError(f"{origin}, line {statement.line}: {error}") from None
 
     def _statement(self, words: list[str], depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise InputError(f"nested deeper than the limit of {MAX_NESTING} levels")
         start = next((i for i, word in enumerate(words) if word not in _FILLERS), len(words))
         if not (words := words[start:]):
             return
@@ -89,11 +96,17 @@ class Pasted:
         elif first in ("source", ".") and words[1:]:
             if not words[1].endswith("activate"):
                 self._include(words[1], depth, needed=False)
-        elif first in _SETTERS or all(ASSIGNMENT.fullmatch(word) for word in words):
+        elif first in _SETTERS:
+            self._exports |= first == "export"
             self._variables(words)
-        elif first.startswith(("-e", "--env")) and not first.startswith("-ep"):
-            while words:  # a docker command's variables alone
-                words = self._docker_options(words, depth)[1:]
+            self._unexported -= set(words)
+        elif all(ASSIGNMENT.fullmatch(word) for word in words):
+            names = (word.partition("=")[0] for word in words)
+            new = {name for name in names if name not in self.env and depth == 0}
+            self._variables(words)
+            self._unexported |= new
+        elif first.startswith("-") and any(map(_DOCKER_VARIABLE.fullmatch, words)):
+            self._docker(words, depth)  # part of a docker command
         else:
             self._command(words, depth)
 
@@ -132,17 +145,21 @@ class Pasted:
 
     def _other(self, words: Sequence[str]) -> None:
         """Other commands are passed over, unless they look like a setting gone wrong."""
-        name = re.split(r"[=:,]", words[0])[0]
-        if words[0].startswith("--") and self.argv:
-            raise InputError(
-                f"{name[:80]} is cut off from the command; end the line before with \\"
-            )
-        if name in variables() and not name.startswith("-"):
-            raise InputError(
-                f"write {name}=VALUE on a line of its own, or before the serve command"
-            )
+        if words[0].startswith("-") and self.argv:
+            flag = words[0].partition("=")[0][:80]
+            raise InputError(f"{flag} is cut off from the command; end the line before with \\")
+        if words[0] in _PRINTERS or {"bench", "lm_eval"} & set(words):
+            return
+        self._variables(words[:2] if words[0] in variables() else ())  # NAME = VALUE
+        for name in (name for word in words for name in re.findall(r"\w+", word)):
+            if name in variables():
+                raise InputError(
+                    f"write {name}=VALUE on a line of its own, or before the serve command"
+                )
 
     def _docker(self, words: list[str], depth: int) -> None:
+        if not self.argv and not depth:
+            self._on_host = {name for name in variables() if name in self.env}
         image, *command = self._docker_options(words, depth) or [""]
         entry = [b for a, b in pairwise(words) if a == "--entrypoint"]
         entry += [word[13:] for word in words if word.startswith("--entrypoint=")]
@@ -152,6 +169,7 @@ class Pasted:
         self._statement([*entry, *command], depth + 1)
         if self.argv and not served:
             self.image = image
+            self._note(self._on_host, "reaches the container only with -e")
 
     def _docker_options(self, words: list[str], depth: int) -> list[str]:
         """Takes the variables, and gives what follows the options."""
@@ -174,11 +192,11 @@ class Pasted:
         return words[index:]
 
     def _include(self, name: str, depth: int, needed: bool) -> None:
-        path = self.folder / Path(name).expanduser()
+        path = self.folder / os.path.expanduser(name)  # noqa: PTH111 (it never raises)
         self._files += 1
         if self._files > MAX_FILES:
             raise InputError(f"more than the limit of {MAX_FILES} other files are read")
-        if needed or (path.is_file() and path.suffix == ".env") or path.name == ".env":
+        if needed or name.endswith(".env"):
             self._read(read_text(path, MAX_BYTES), str(path), depth + 1)
         else:
             self.notes.append(f"the recipe sources {path.name}, which is not read")
@@ -189,13 +207,20 @@ class Pasted:
         self._check_unconditional("the serve command")
         self.engine, self.argv, self.first_argument = engine, argv, first_argument
         self._understood = True
+        if self._exports:
+            self._note(self._unexported, "reaches the server only with export")
+
+    def _note(self, names: set[str], condition: str) -> None:
+        for name in sorted(names & variables().keys()):
+            self.notes.append(f"{name} is taken as set, but in a script it {condition}")
 
     def _set(self, name: str, value: str) -> None:
         if name in variables():
             self._check_unconditional(name)
         self._understood = True
         self.env[name] = value
-        self.unset.discard(name)
+        for names in (self.unset, self._unexported, self._on_host):
+            names.discard(name)
 
     def _unset(self, name: str) -> None:
         if name in variables():

@@ -14,24 +14,26 @@ from commtune.engines.pasted import Pasted, Source
 from commtune.engines.rules import variables
 from commtune.engines.script import ASSIGNMENT
 from commtune.errors import InputError
-from commtune.secrets import HIDDEN, SECRET_NAME, hide_secrets, is_secret
+from commtune.secrets import HIDDEN, hide_secrets, is_secret
+
+MAX_SECRETS = 256
 
 # The variables that may be stored. Any other could be a secret under a name of its own.
 _SHOWN = re.compile(
     r"(VLLM|SGLANG|SGL|AITER|ATOM|ROCM|ROCR|HIP|HSA|GPU|NCCL|RCCL|MORI|CUDA|AMDGCN|MIOPEN|TRITON)_"
-    r"|(PY)?TORCH|LD_PRELOAD$|LD_LIBRARY_PATH$|.*(QUICK_?REDUCE|QUANTIZATION|_SIZE_BYTES_MB|BF16)",
+    r"|(PY)?TORCH|LD_PRELOAD$|LD_LIBRARY_PATH$|.*(QUICK_?REDUCE|_SIZE_(KB|BYTES_MB)|_TO_FP16)",
     re.IGNORECASE,
 )
-_KEY_FLAG = re.compile(r"-(key|keys|token|password|secret)$")
+_KEY_NAME = re.compile(r"[_-](keys?|token|password|secret)$", re.IGNORECASE)
 _JSON_PAIR = re.compile(r'"([\w-]{1,100})"\s{0,20}:\s{0,20}"([^"]{1,4096})"')
-_URL_PASSWORD = re.compile(r"://([^/\s@]{1,4096})@")
+_URL_PASSWORD = re.compile(r"://([^/\s@]{8,4096})@")
 
 
 class _Private:
     """The recipe as written. It has no text form and no JSON form."""
 
     def __init__(self, pasted: Pasted | None = None) -> None:
-        self.argv = pasted.argv if pasted else []
+        self.argv: list[str] = []
         self.inherited: list[str] = []
         self.env = pasted.env if pasted else {}
         self.unknown = pasted.expander.unknown if pasted else set()
@@ -80,7 +82,7 @@ class Recipe:
 
     def merged(self, flags: Flags) -> list[str]:
         """`argv` with a bundle's flags."""
-        return [self.hide(word) for word in self._merged(flags)]
+        return self._hide_words(self._merged(flags))
 
     def to_run(self, flags: Flags | None = None) -> tuple[list[str], dict[str, str]]:
         """The command and all its variables, with their secrets. Never store or print these."""
@@ -94,11 +96,18 @@ class Recipe:
     def hide(self, text: str) -> str:
         """`text`, such as the server's log, without the recipe's secrets."""
         for secret in self._private.secrets:
-            if len(secret) >= 8:
-                text = text.replace(secret, HIDDEN)
-            else:
-                text = re.sub(rf"(?<![\w.-]){re.escape(secret)}(?![\w.-])", HIDDEN, text)
+            text = text.replace(secret, HIDDEN)
         return text
+
+    def _hide_words(self, words: Sequence[str]) -> list[str]:
+        """A key too short to search for is still hidden after its flag."""
+        shown: list[str] = []
+        for option in split(words):
+            if _is_key(option.name):
+                shown += [option.words[0].partition("=")[0], *(HIDDEN for _ in option.values)]
+            else:
+                shown += map(self.hide, option.words)
+        return shown
 
     def _merged(self, flags: Flags) -> list[str]:
         return merge_flags(self._private.argv or self.argv, flags, self._private.inherited)
@@ -141,66 +150,62 @@ def join_recipes(
             pasted.read(source)
         except InputError as error:
             raise InputError(hide_secrets(str(error), pasted.env)) from None
-    loose = [] if pasted.argv else list(flags)
-    pasted.argv += flags if pasted.argv else ()
+    _drop_unknown(pasted)
     private = _Private(pasted)
-    for name, value in list(private.env.items()):
-        if f"{name}={value}" in private.unknown:
-            if name in variables():
-                raise InputError(f"{name} depends on a variable that the recipe does not set")
-            del private.env[name]
-            if _SHOWN.match(name):
-                pasted.notes.append(f"{name} is left out: it depends on a variable that is not set")
-    if config := Options([*pasted.argv, *loose]).text("--config"):
+    own = [*pasted.argv[pasted.first_argument :], *flags]
+    private.argv = [*pasted.argv, *flags] if pasted.argv else []
+    if config := Options(own).text("--config"):
         path = (pasted.folder / config).absolute()  # the command is run from other folders
         private.inherited = _config_flags(path)
-        private.argv = merge_flags(pasted.argv, {"--config": str(path)}) if pasted.argv else []
-    private.secrets = _secrets(
-        [*private.inherited, *pasted.argv, *loose], {**environ, **pasted.env}
-    )
-    hide = Recipe(_private=private).hide
-    argv = tuple(map(hide, private.argv))
-    arguments = [*argv[pasted.first_argument :], *map(hide, loose)]
-    args = [word for option in split(arguments) if option.name for word in option.words]
+        private.argv = merge_flags(private.argv, {"--config": str(path)}) if pasted.argv else []
+    private.secrets = _secrets([*private.inherited, *own], [*environ.items(), *pasted.env.items()])
+    bare = Recipe(_private=private)
+    args = [word for option in split(own) if option.name for word in option.words]
     return Recipe(
         engine=pasted.engine,
-        argv=argv,
-        args=(*map(hide, private.inherited), *args),
+        argv=tuple(bare._hide_words(private.argv)),
+        args=tuple(bare._hide_words([*private.inherited, *args])),
         env={
-            name: value for name, value in private.env.items() if is_shown(name, value, hide(value))
+            name: bare.hide(value)
+            for name, value in pasted.env.items()
+            if name in variables()
+            or (_SHOWN.match(name) and not _is_key(name) and bare.hide(value) == value)
         },
         unset=tuple(sorted(filter(_SHOWN.match, pasted.unset))),
-        image=pasted.image and hide(pasted.image),
-        notes=tuple(map(hide, pasted.notes)),
+        image=pasted.image and bare.hide(pasted.image),
+        notes=tuple(map(bare.hide, pasted.notes)),
         _private=private,
     )
 
 
-def is_shown(name: str, value: str, hidden: str) -> bool:
-    """Whether a variable may be stored. `hidden` is its value without any secret."""
-    if name in variables():
-        return len(value) < 8 or value == hidden
-    return bool(_SHOWN.match(name)) and not _KEY_FLAG.search(_dashed(name)) and value == hidden
+def _drop_unknown(pasted: Pasted) -> None:
+    """Leaves out the variables whose values only a shell could tell."""
+    for name, value in list(pasted.env.items()):
+        if f"{name}={value}" in pasted.expander.unknown:
+            if name in variables():
+                raise InputError(f"{name} depends on a variable that the recipe does not set")
+            del pasted.env[name]
+            if _SHOWN.match(name):
+                pasted.notes.append(f"{name} is left out: it depends on a variable that is not set")
 
 
-def _dashed(name: str) -> str:
-    return "-" + name.lower().replace("_", "-")
+def _is_key(name: str) -> bool:
+    return bool(_KEY_NAME.search(name))
 
 
-def _secrets(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+def _secrets(words: Sequence[str], env: Sequence[tuple[str, str]]) -> list[str]:
     """Longest first, as one may contain another."""
-    pairs = list(env.items())
-    found = set()
+    pairs = list(env)
     for option in split(words):
-        name = option.keys[-1] if option.keys else option.name
-        pairs += [(name, value) for value in option.values]
-        if _KEY_FLAG.search(_dashed(name)) and re.search(SECRET_NAME, name):
-            found |= set(option.values)  # however short
-    for text in (*words, *env.values()):
+        pairs += [(option.keys[-1] if option.keys else option.name, v) for v in option.values]
+    found = set()
+    for text in (*words, *(value for _, value in env)):
         pairs += _JSON_PAIR.findall(text)
         found |= set(_URL_PASSWORD.findall(text))
     found |= {value for name, value in pairs if is_secret(name, value)}
-    return sorted((text for text in found if text and text[0] != "$"), key=len, reverse=True)
+    if len(found) > MAX_SECRETS:
+        raise InputError(f"the recipe holds more than the limit of {MAX_SECRETS} secrets")
+    return sorted(found, key=len, reverse=True)
 
 
 def _config_flags(path: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """Pasted shell text, as commands and words. Nothing in it is run."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from commtune.errors import InputError
@@ -14,7 +14,8 @@ _TOKEN = re.compile(
     rf"""(?P<blank>[^\S\n]+|\\[^\S\n]*(?:\n|\Z)|\\[^\S\n]+\#[^\n]*\n?|`\#[^`\n]{{0,400}}`)
     |(?P<comment>(?:\#|```)[^\n]*)
     |(?P<redirect>[\d&]?[<>]{{1,3}}&?)
-    |(?P<end>[\n;&|])
+    |(?P<end>&&|\|\||[\n;&|])
+    |(?P<array>\w{{1,100}}\+?=\()
     |(?P<word>(?:{_SUBSTITUTION}|'[^']*'|"(?:[^"\\]|\\.)*"|\\\n(?=\S)|\\\S
                  |\\\ (?![^\S\n]*(?:[\n\#]|\Z))|[^\s'"\\;&|<>])+)
     |(?P<broken>.)""",
@@ -24,7 +25,9 @@ _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|([^'"\\]+)""", re.DO
 _REFERENCE = re.compile(
     r"\\([$`\"\\\n])|\$(\w+)|\$\{(\w+)(?:(:?)[-=]([^}]{0,400}))?\}|\$[({@*]|`", re.ASCII
 )
-_CURLY_QUOTES = re.compile("[\u2018\u2019\u201c\u201d]")
+_CURLY_QUOTES = re.compile("([\\w.-]+=)?[\u2018\u2019\u201c\u201d]")
+_TESTS = ("[", "[[", "test")
+_ARRAY = re.compile(r'"?\$\{(\w+)\[@\]\}"?')
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 
 
@@ -32,30 +35,37 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 class Statement:
     line: int
     words: tuple[str, ...]  # still quoted
+    guarded: bool  # it follows `||`, or a test and `&&`
 
 
 def statements(text: str, origin: str) -> Iterator[Statement]:
     """The simple commands of `text`, without comments and redirections."""
+    if "\0" in text:
+        raise InputError(f"{origin}: not text; save it as UTF-8")
     words: list[str] = []
     line = first = 1
-    redirected = False
+    redirected = guarded = in_array = False
     for token in _TOKEN.finditer(re.sub(r"\r\n?", "\n", text) + "\n"):
         if token.lastgroup == "broken":
             raise InputError(f"{origin}, line {line}: a quote or a backslash is never closed")
-        if token.lastgroup == "word":
+        if token.lastgroup in ("word", "array"):
             if not redirected:
                 first = first if words else line
                 words.append(token[0])
+            in_array = token.lastgroup == "array" or (in_array and not token[0].endswith(")"))
             redirected = False
         elif token.lastgroup == "redirect":
             redirected = True
-        elif token.lastgroup == "end":
+        elif token.lastgroup == "end" and not in_array:
             if words:
-                yield Statement(first, tuple(words))
+                yield Statement(first, tuple(words), guarded)
+                guarded = token[0] == "||" or (token[0] == "&&" and words[0] in _TESTS)
             words, redirected = [], False
         line += token[0].count("\n")
+    if in_array:
+        raise InputError(f"{origin}, line {first}: a bracket is never closed")
     if words:
-        yield Statement(first, tuple(words))
+        yield Statement(first, tuple(words), guarded)
 
 
 class Expander:
@@ -64,12 +74,27 @@ class Expander:
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = values
         self.unknown: set[str] = set()  # expanded words that still hold a reference
+        self._arrays: dict[str, list[str]] = {}
         self._missed = False
         self._budget = MAX_EXPANDED
 
-    def words(self, word: str) -> list[str]:
+    def statement(self, words: Sequence[str]) -> list[str]:
+        """The expanded words. An array's assignment is kept for later, and gives none."""
+        array = re.fullmatch(r"(\w+)(\+?)=\(", words[0])
+        if array is None:
+            return [new for word in words for new in self._words(word)]
+        items = [*words[1:-1], *filter(None, [words[-1].removesuffix(")")])]
+        kept = self._arrays.get(array[1], []) if array[2] else []
+        kept += [new for word in items for new in self._words(word)]
+        self._arrays[array[1]] = kept
+        return []
+
+    def _words(self, word: str) -> list[str]:
         """As in a shell, a bare `$ARGS` may give several words or none."""
-        if _CURLY_QUOTES.match(word.rpartition("=")[2]):
+        if (array := _ARRAY.fullmatch(word)) and array[1] in self._arrays:
+            self._spend(sum(len(item) + 1 for item in self._arrays[array[1]]))
+            return self._arrays[array[1]]
+        if _CURLY_QUOTES.match(word):
             raise InputError("a value is in typographic quotes; use straight ones")
         self._missed = False
         text = "".join(self._piece(piece) for piece in _PIECE.finditer(word))
@@ -96,7 +121,10 @@ class Expander:
         if value is None or f"{plain or braced}={value}" in self.unknown:
             self._missed = True
             return match[0]
-        self._budget -= len(value)
+        self._spend(len(value))
+        return value
+
+    def _spend(self, size: int) -> None:
+        self._budget -= size
         if self._budget < 0:
             raise InputError(f"variables expand past the limit of {format_size(MAX_EXPANDED)}")
-        return value
