@@ -1,10 +1,15 @@
 """What a sweep found, in a form that the terminal and the report show without knowing the sweep."""
 
-from typing import Literal
+import math
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, model_validator
 
 from commtune.results.bundle import Bundle, KnobEntry
+from commtune.units import format_size
+
+# JSON has no NaN, so a value that could not be computed is saved as null.
+Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
 
 class Exhibit(BaseModel):
@@ -24,11 +29,20 @@ class Table(Exhibit):
 
 class Series(BaseModel):
     name: str
-    x: list[float]
-    y: list[float]
-    low: list[float] = []  # interval of y, where there is one
-    high: list[float] = []
+    x: list[Number]
+    y: list[Number]
+    low: list[Number] = []  # interval of y, where there is one
+    high: list[Number] = []
     baseline: bool = False  # the default that the others are held against; drawn in grey
+
+    @model_validator(mode="after")
+    def _aligned(self) -> "Series":
+        lengths = {len(self.x), len(self.y)}
+        if self.low or self.high:
+            lengths |= {len(self.low), len(self.high)}
+        if len(lengths) > 1:
+            raise ValueError("x, y, low and high differ in length")
+        return self
 
 
 class Chart(Exhibit):
@@ -40,8 +54,13 @@ class Chart(Exhibit):
     style: Literal["lines", "points", "bars"] = "lines"
     x_names: list[str] = []  # for categories: x is then an index into these
     bytes_per_token: int | None = None  # with x in bytes, adds an axis in tokens
-    x_marks: dict[str, float] = {}  # labelled vertical lines, such as thresholds
-    y_marks: dict[str, float] = {}  # labelled horizontal lines, such as ceilings
+    x_marks: dict[str, Number] = {}  # labelled vertical lines, such as thresholds
+    y_marks: dict[str, Number] = {}  # labelled horizontal lines, such as ceilings
+
+    def x_text(self, x: float) -> str:
+        if x in range(len(self.x_names)):
+            return self.x_names[int(x)]
+        return format_size(int(x)) if self.x_scale == "bytes" and math.isfinite(x) else f"{x:.6g}"
 
 
 class Matrix(Exhibit):
@@ -50,22 +69,28 @@ class Matrix(Exhibit):
     values: list[list[float | None]]
     flagged: list[tuple[int, int]] = []  # (row, column) of the cells that were judged faulty
 
+    @model_validator(mode="after")
+    def _labelled(self) -> "Matrix":
+        if len(self.values) > len(self.labels):
+            raise ValueError("more rows than labels")
+        return self
+
 
 class Figure(BaseModel):
     """One measured value. Two runs are compared by the figures whose names match."""
 
     name: str  # without the node's name
     node: str
-    value: float
+    value: Number
     unit: str
     record: str  # value @ GPU, gfx, versions, node, method, date
-    interval: tuple[float, float] | None = None
+    interval: tuple[Number, Number] | None = None
     higher_is_better: bool = False
 
 
 class NodeVerdict(BaseModel):
     name: str
-    verdict: Literal["ok", "faulty", "set_aside"] = "ok"
+    verdict: Literal["ok", "faulty", "set_aside", "unjudged"] = "ok"
     reason: str = ""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtr, stdtr, stdtrit
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -83,3 +83,11 @@ def contrast(logs: Floats, tuned: Mask, when: Floats | None = None) -> Contrast 
         return Estimate(float(mix @ levels[:2]), error, freedom)
 
     return Contrast(tuned=estimate(1, 0), base=estimate(0, 1), saving=estimate(-1, 1))
+
+
+def expected_saving(lead: Floats, variance: Floats) -> Floats:
+    """The mean of max(0, x) for normal x: what measuring a contender is expected to save."""
+    spread = np.sqrt(np.maximum(variance, 1e-10))
+    z = lead / spread
+    saving: Floats = lead * ndtr(z) + spread * np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    return saving

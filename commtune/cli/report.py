@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A sweep's --out directory.")],
+    later: Annotated[
+        Path | None, typer.Argument(metavar="[RUN2]", help="A later run, to compare with RUN.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Where to write. [default: RUN/report.html, or RUN/comparison.html with RUN2]",
+        ),
+    ] = None,
+) -> None:
+    """Write a run's report, or compare two runs, as one HTML file that works offline."""
+    from commtune.results.report import write_report
+
+    print(write_report(run, later, out))

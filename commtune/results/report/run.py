@@ -1,0 +1,57 @@
+"""The three files of a run directory that a report is made from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from commtune.errors import InputError
+from commtune.files import read_json
+from commtune.results.bundle import Bundle, read_knobs
+from commtune.results.findings import Findings
+from commtune.results.summary import Summary
+from commtune.units import MIB
+
+MAX_BYTES = 128 * MIB
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    summary: Summary
+    findings: Findings
+    bundles: list[Bundle]  # from knobs.json, where `gate` records its verdicts
+
+    @property
+    def provenance(self) -> dict[str, dict[str, list[str]]]:
+        """By label, each value with the nodes that have it."""
+        labels: dict[str, dict[str, list[str]]] = {}
+        for node, facts in self.summary.provenance.items():
+            for label, value in facts.items():
+                labels.setdefault(label, {}).setdefault(value, []).append(node)
+        return labels
+
+
+def read_run(path: Path) -> Run:
+    """A run that failed early may have its summary and nothing else."""
+    if not (path / "summary.json").exists():
+        raise InputError(f"{path}: no summary.json in it; give the --out directory of a sweep")
+    findings = path / "findings.json"
+    return Run(
+        name=path.resolve().name,
+        summary=_read(Summary, path / "summary.json"),
+        findings=_read(Findings, findings) if findings.exists() else Findings(),
+        bundles=read_knobs(path).bundles if (path / "knobs.json").exists() else [],
+    )
+
+
+def _read(model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate(read_json(path, MAX_BYTES))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "top level"
+        raise InputError(f"{path}: {where}: {first['msg']}") from None

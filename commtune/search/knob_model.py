@@ -1,0 +1,111 @@
+"""A model of log score over process-wide knobs: an effect per value, plus interactions.
+
+Most values change nothing and a few change much, so each effect learns its own spread.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from commtune.search.estimate import Floats, expected_saving
+
+# A setting, as the index of each knob's value.
+Choice = tuple[int, ...]
+
+NOISE = 0.008
+EFFECT = 0.03
+INTERACTION = 0.015
+# Scores this far behind the best are compressed: how bad a bad setting is matters little.
+FAR_BEHIND = 0.15
+# Fitting is cubic in the settings kept: the best, and an even sample of the rest.
+MAX_FITTED = 200
+
+
+class KnobModel:
+    """`scores` are each setting's log scores, infinite for a failure. The first is the baseline."""
+
+    def __init__(
+        self, values: Sequence[Sequence[str | None]], scores: Mapping[Choice, Sequence[float]]
+    ) -> None:
+        self._codes = [_codes(options) for options in values]
+        typical = {choice: sorted(logs)[(len(logs) - 1) // 2] for choice, logs in scores.items()}
+        order = sorted(typical, key=typical.__getitem__)
+        rest = order[MAX_FITTED // 2 :]
+        self._fitted = order[: MAX_FITTED // 2] + rest[:: 1 + 2 * len(rest) // MAX_FITTED]
+        self._usable = [choice for choice in self._fitted if max(scores[choice]) < math.inf]
+        logs = np.array([typical[choice] for choice in self._fitted])
+        behind = logs - (logs[0] if self._usable else 0)
+        logs = FAR_BEHIND * np.log1p(np.minimum(behind, 1) / FAR_BEHIND)
+        self._centre = logs.mean()
+        noise = np.diag([NOISE**2 / len(scores[choice]) for choice in self._fitted])
+
+        features = self._features(self._fitted)
+        self._spread = np.full(features.shape[1], EFFECT**2)
+        self._relevance = np.full(len(values), 0.5)
+        knob = np.repeat(np.arange(len(values)), [codes.shape[1] for codes in self._codes])
+        for _ in range(8):
+            precision = np.linalg.inv(self._kernel(self._fitted, self._fitted) + noise)
+            effects = self._spread * (features.T @ precision @ (logs - self._centre))
+            known = self._spread * np.einsum("np,np->p", features, precision @ features)
+            self._spread = (effects**2 + 0.3 * EFFECT**2 * (1 - known)) / (
+                known + 0.3 * (1 - known)
+            )
+            self._spread = np.maximum(self._spread, (EFFECT / 6) ** 2)
+            size = np.sqrt(np.bincount(knob, self._spread))
+            self._relevance = size / (size + 2 * EFFECT)
+        self._whiten = np.linalg.inv(
+            np.linalg.cholesky(self._kernel(self._fitted, self._fitted) + noise)
+        )
+        self._weights = self._whiten @ (logs - self._centre)
+
+    def ranked(self) -> list[Choice]:
+        """The measured settings that never failed, best first."""
+        if not self._usable:
+            return []
+        return [self._usable[i] for i in np.argsort(self.mean(self._usable), kind="stable")]
+
+    def mean(self, choices: Sequence[Choice]) -> Floats:
+        result: Floats = self._explained(choices).T @ self._weights
+        return result
+
+    def promise(self, pool: Sequence[Choice], running: Sequence[Choice]) -> Floats:
+        """Each setting's expected saving on the best, allowing for what is being measured now."""
+        anchors = [*(self.ranked() or self._fitted)[:1], *running]
+        choices = [*anchors, *pool]
+        explained = self._explained(choices)
+        mean = explained.T @ self._weights
+        shared = self._kernel(anchors, choices) - explained[:, : len(anchors)].T @ explained
+        variance = self._features(choices) ** 2 @ self._spread + 1 + INTERACTION**2
+        variance += shared[0, 0] - 2 * shared[0] - (explained**2).sum(axis=0)
+        lead = shared[1:] - shared[1:, :1]
+        among = shared[1:, 1 : len(anchors)] + NOISE**2 * np.eye(len(running))
+        variance -= (lead * np.linalg.solve(among, lead)).sum(axis=0)
+        return expected_saving(mean[0] - mean, variance)[len(anchors) :]
+
+    def _explained(self, choices: Sequence[Choice]) -> Floats:
+        return self._whiten @ self._kernel(self._fitted, choices)
+
+    def _features(self, choices: Sequence[Choice]) -> Floats:
+        indices = np.array(choices).T
+        return np.hstack([codes[index] for codes, index in zip(self._codes, indices, strict=True)])
+
+    def _kernel(self, rows: Sequence[Choice], columns: Sequence[Choice]) -> Floats:
+        """A level with a wide prior, the effects, and likeness in the knobs that matter."""
+        differing = np.zeros((len(rows), len(columns)))
+        for weight, a, b in zip(
+            self._relevance, np.array(rows).T, np.array(columns).T, strict=True
+        ):
+            differing += weight * np.not_equal.outer(a, b)
+        effects = (self._features(rows) * self._spread) @ self._features(columns).T
+        result: Floats = 1 + effects + INTERACTION**2 * np.exp(-differing)
+        return result
+
+
+def _codes(values: Sequence[str | None]) -> Floats:
+    """A row of features per value: which one it is, and for numbers, which others it exceeds."""
+    numbers = np.array([int(v) if v is not None and v.isdecimal() else math.nan for v in values])
+    steps = np.sort(numbers[np.isfinite(numbers)])[1:]
+    if len(steps) < 2:
+        return np.eye(len(values))
+    return np.hstack([np.eye(len(values)), np.greater_equal.outer(numbers, steps)]) / math.sqrt(2)

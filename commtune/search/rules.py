@@ -1,0 +1,274 @@
+"""The search for tuner rules: which candidate each size should run in the next launch."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from commtune.search.candidates import Candidate
+from commtune.search.compare import MIN_GAIN
+from commtune.search.estimate import Floats, expected_saving
+from commtune.search.evidence import OFFSET_UNKNOWN, Evidence
+from commtune.search.surface import NOISE, Reading, Surface
+
+__all__ = ["Candidate", "RuleSearch", "UniformSearch"]
+
+Rules = dict[int, Candidate]
+
+# Expected savings, in log time: what a launch must promise on average over the sizes, or at one
+# size, and what a size must promise to be given a candidate in a launch that runs anyway.
+WORTH_A_LAUNCH = 0.002
+WORTH_A_LAUNCH_ALONE = 0.02
+WORTH_A_ROW = 0.0002
+# Requests are tried together up to this chance of failing, which halves a list of suspects.
+MAX_RISK = 0.55
+MAX_LAUNCHES = 40
+MARGIN = -math.log1p(-MIN_GAIN)
+
+
+class _Belief:
+    """The model's view of every request that is still allowed, as arrays over those requests."""
+
+    def __init__(
+        self, evidence: Evidence, sizes: Sequence[int], candidates: Sequence[Candidate]
+    ) -> None:
+        self.default, readings = evidence.readings()
+        self.sizes = [s for s in sizes if s in self.default and s not in evidence.bypassed]
+        wanted = [(s, c) for s in self.sizes for c in candidates if c not in evidence.wrong]
+        runs = {request: evidence.substitutions.runs_as(*request) for request in wanted}
+        self.requests = [request for request in wanted if runs[request]]
+        if not self.requests:
+            return
+        cells = [(size, runs[size, asked] or asked) for size, asked in self.requests]
+        defaults = [
+            Reading((size, ran), self.default[size], -1, OFFSET_UNKNOWN)
+            for size, ran in evidence.default_ran.items()
+            if size in self.sizes
+        ]
+        self.surface = Surface(cells, readings + defaults, self.default)
+        self.size = np.array([self.sizes.index(size) for size, _ in self.requests])
+        self.risk = np.array(evidence.suspicion.risks(self.requests))
+        self.alike = np.unique([f"{size} {ran}" for size, ran in cells], return_inverse=True)[1]
+
+        rows = Counter(reading.cell for reading in readings)
+        asked = np.array([evidence.requests.get(request, 0) for request in self.requests])
+        seen = np.array([rows[cell] for cell in cells])
+        doubted = np.array([cell in self.surface.suspects for cell in cells]) & (seen == 1)
+        self.as_default = np.array([evidence.default_ran.get(size) == ran for size, ran in cells])
+        self.measured = (seen > 0) & ~doubted & ~self.as_default & (self.risk < MAX_RISK)
+        self.asked = asked > 0
+        # The only repeat is deliberate: one more look at a row that was implausibly slow.
+        fresh = ((seen == 0) & (asked == 0)) | (doubted & (asked < 2))
+        self.open = fresh & ~self.as_default & (self.risk < MAX_RISK)
+
+    def leader(self, size: int) -> int | None:
+        """The best measured request at a size, if it is clearly ahead of the default."""
+        if not self.requests or size not in self.sizes:
+            return None
+        at = np.flatnonzero(self.measured & (self.size == self.sizes.index(size)))
+        if not len(at):
+            return None
+        best = min(at, key=lambda i: (round(self.surface.mean[i], 6), not self.asked[i]))
+        return int(best) if self.surface.mean[best] < self.default[size] - MARGIN else None
+
+
+class RuleSearch:
+    """Every size gets its own candidate in every launch. All state follows from the tells.
+
+    `start` holds an earlier run's winners: they go first, and if they still win the search ends.
+    """
+
+    def __init__(
+        self,
+        sizes: Iterable[int],
+        candidates: Iterable[Candidate],
+        seed: int,
+        start: Mapping[int, Candidate] | None = None,
+    ) -> None:
+        self._sizes = sorted(set(sizes))
+        self._start = {size: c for size, c in (start or {}).items() if size in self._sizes}
+        self._candidates = sorted(set(candidates))
+        self._seed = seed
+        self._evidence = Evidence()
+
+    def tell(
+        self,
+        asked: Mapping[int, Candidate],
+        ran: Mapping[int, Candidate | None],
+        times: Mapping[int, float],
+        node: str = "",
+    ) -> None:
+        """A finished launch. A size absent from `asked` ran the default.
+
+        `ran[size]` is None where a bypass took the size, and has 0 channels where the log does
+        not give them. A size absent from `ran` ran as asked.
+        """
+        self._evidence.record(asked, ran, times, node)
+        self.__dict__.pop("_belief", None)
+
+    def tell_failure(self, asked: Mapping[int, Candidate], wrong_sizes: Iterable[int] = ()) -> None:
+        """A launch that crashed or hung, or gave wrong values at `wrong_sizes`."""
+        self._evidence.record_failure(asked, wrong_sizes)
+        self.__dict__.pop("_belief", None)
+
+    def ask(self, count: int = 1) -> list[Rules]:
+        """Up to `count` launches to run at once, or none when the search is finished."""
+        count = min(count, MAX_LAUNCHES - self._evidence.trials)
+        if count < 1 or not self._belief.requests:
+            return []
+        allowed = {s: c for s, c in self._start.items() if (s, c) in self._belief.requests}
+        if allowed and not self._evidence.trials:
+            return [allowed]
+        if allowed and self._evidence.trials == 1 and self._still_wins(allowed):
+            return []
+        return self._propose(count)
+
+    def winners(self) -> Rules:
+        """The sizes worth confirming, each with a candidate that was measured there."""
+        leaders = (self._belief.leader(size) for size in self._sizes)
+        return dict(self._belief.requests[leader] for leader in leaders if leader is not None)
+
+    def best_times(self) -> dict[int, float]:
+        """The expected time at each size: its winner's, or else the default's."""
+        belief = self._belief
+        times = {size: math.exp(log) for size, log in belief.default.items()}
+        for size, candidate in self.winners().items():
+            times[size] = math.exp(belief.surface.mean[belief.requests.index((size, candidate))])
+        return times
+
+    @cached_property
+    def _belief(self) -> _Belief:
+        return _Belief(self._evidence, self._sizes, self._candidates)
+
+    def _still_wins(self, start: Rules) -> bool:
+        """A marginal winner may miss in one launch; many that miss mean the landscape moved."""
+        return len(self.winners().keys() & start.keys()) >= 0.75 * len(start)
+
+    def _propose(self, count: int) -> list[Rules]:
+        belief = self._belief
+        outlook = _Outlook(belief)
+        ties = 1 + 0.01 * np.random.default_rng(abs(self._seed)).random(len(belief.requests))
+        available = belief.open.copy()
+        launches: list[Rules] = []
+        while len(launches) < count:
+            rules: Rules = {}
+            promised = []
+            free, risk = available.copy(), 0.0
+            while True:
+                free &= risk + belief.risk < MAX_RISK
+                value = outlook.expected_saving() * (1 - belief.risk) * ties * free
+                pick = int(value.argmax())
+                if value[pick] < WORTH_A_ROW:
+                    break
+                size, rules[size] = belief.requests[pick]
+                promised.append(value[pick])
+                risk += belief.risk[pick]
+                free &= belief.size != belief.size[pick]
+                available &= belief.alike != belief.alike[pick]
+                outlook.assume_measured(pick)
+            if not rules or (
+                sum(promised) < WORTH_A_LAUNCH * len(belief.sizes)
+                and max(promised) < WORTH_A_LAUNCH_ALONE
+            ):
+                break
+            launches.append(dict(sorted(rules.items())))
+        return launches
+
+
+class _Outlook:
+    """Each request's lead over its size's leader, as launches are planned but not yet run."""
+
+    def __init__(self, belief: _Belief) -> None:
+        surface = self._surface = belief.surface
+        self._leader = np.full(len(belief.requests), -1)
+        self._lead = np.empty(len(belief.requests))
+        self._variance = surface.variance.copy()
+        self._planned = np.empty((0, len(belief.requests)))
+        for index, size in enumerate(belief.sizes):
+            at, leader = belief.size == index, belief.leader(size)
+            if leader is None:
+                self._lead[at] = belief.default[size] - MARGIN - surface.mean[at]
+            else:
+                self._leader[at] = leader
+                self._lead[at] = surface.mean[leader] - surface.mean[at]
+                self._variance[at] += surface.variance[leader] - 2 * surface.covariance(leader)[at]
+
+    def expected_saving(self) -> Floats:
+        return expected_saving(self._lead, self._variance)
+
+    def assume_measured(self, request: int) -> None:
+        """What a row will teach does not depend on its result, so later picks can allow for it."""
+        shared = self._surface.covariance(request) - self._planned[:, request] @ self._planned
+        shared /= math.sqrt(shared[request] + NOISE**2)
+        self._planned = np.vstack([self._planned, shared])
+        self._variance -= (shared - np.where(self._leader < 0, 0, shared[self._leader])) ** 2
+
+
+class UniformSearch(RuleSearch):
+    """One candidate for all sizes, where RCCL reads no tuner file. The score is weighted."""
+
+    def __init__(
+        self,
+        sizes: Iterable[int],
+        candidates: Iterable[Candidate],
+        seed: int,
+        start: Mapping[int, Candidate] | None = None,
+        weights: Mapping[int, float] | None = None,
+    ) -> None:
+        super().__init__(sizes, candidates, seed, start)
+        self._weights = weights or dict.fromkeys(self._sizes, 1.0)
+
+    def winner(self) -> Candidate | None:
+        """The best measured candidate, if its score is clearly ahead of the default's."""
+        belief = self._belief
+        scores = {
+            candidate: mix @ belief.surface.mean
+            for candidate, mix in self._mixes().items()
+            if belief.asked[mix > 0].all()
+        }
+        best = min(scores, key=scores.__getitem__, default=None)
+        return best if best and scores[best] < self._default_score() - MARGIN else None
+
+    def winners(self) -> Rules:
+        winner = self.winner()
+        return dict.fromkeys(self._belief.sizes, winner) if winner else {}
+
+    def _mixes(self) -> dict[Candidate, Floats]:
+        """Each usable candidate's weights over the requests."""
+        belief = self._belief
+        weights = np.array([self._weights.get(size, 0) for size, _ in belief.requests], dtype=float)
+        total = sum(self._weights.get(size, 0) for size in belief.sizes)
+        mixes = {}
+        for candidate in self._candidates:
+            at = np.array([asked == candidate for _, asked in belief.requests])
+            if total and at.sum() == len(belief.sizes) and belief.risk[at].max() < MAX_RISK:
+                mixes[candidate] = weights * at / total
+        return mixes
+
+    def _default_score(self) -> float:
+        weights = [self._weights.get(size, 0) for size in self._belief.sizes]
+        logs = [self._belief.default[size] for size in self._belief.sizes]
+        return float(np.average(logs, weights=weights))
+
+    def _propose(self, count: int) -> list[Rules]:
+        belief, mixes = self._belief, self._mixes()
+        if not mixes:
+            return []
+        candidates, mix = list(mixes), np.array(list(mixes.values()))
+        mean, covariance = mix @ belief.surface.mean, belief.surface.covariance_of(mix)
+        winner = self.winner()
+        bar = mean[candidates.index(winner)] if winner else self._default_score() - MARGIN
+        free = np.array([belief.open[m > 0].any() and not belief.asked[m > 0].any() for m in mix])
+        launches: list[Rules] = []
+        while len(launches) < count:
+            value = expected_saving(bar - mean, covariance.diagonal()) * free
+            pick = int(value.argmax())
+            if value[pick] < WORTH_A_LAUNCH:
+                break
+            launches.append(dict.fromkeys(belief.sizes, candidates[pick]))
+            free[pick] = False
+            shared = covariance[pick]
+            covariance = covariance - np.outer(shared, shared) / (shared[pick] + NOISE**2)
+        return launches
