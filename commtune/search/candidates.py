@@ -97,7 +97,7 @@ class Suspicion:
         ]
 
     def _guilt(self) -> dict[Hashable, float]:
-        """Belief propagation: a failure counts against a cause as far as nothing else explains it."""
+        """Belief propagation: a cause is blamed as far as nothing else explains a failure."""
         failures = [
             {cause: prior for cause, prior in causes.items() if cause not in self._cleared}
             for causes in self._failures

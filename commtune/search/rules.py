@@ -25,6 +25,8 @@ WORTH_A_ROW = 0.0002
 # Requests are tried together up to this chance of failing, which halves a list of suspects.
 MAX_RISK = 0.55
 MAX_LAUNCHES = 40
+# Candidates this close in log time are tied, and the one that makes the shorter file is taken.
+TIE = 0.005
 MARGIN = -math.log1p(-MIN_GAIN)
 
 
@@ -72,6 +74,15 @@ class _Belief:
             return None
         best = min(at, key=lambda i: (round(self.surface.mean[i], 6), not self.asked[i]))
         return int(best) if self.surface.mean[best] < self.default[size] - MARGIN else None
+
+    def tied(self, size: int) -> set[Candidate]:
+        """The leader, whatever ran as it did, and whatever was measured to be as fast."""
+        leader = self.leader(size)
+        if leader is None:
+            return set()
+        bar = min(self.surface.mean[leader] + TIE, self.default[size] - MARGIN)
+        at = self.measured & (self.size == self.size[leader]) & (self.surface.mean <= bar)
+        return {self.requests[request][1] for request in np.flatnonzero(at)}
 
 
 class RuleSearch:
@@ -126,9 +137,26 @@ class RuleSearch:
         return self._propose(count)
 
     def winners(self) -> Rules:
-        """The sizes worth confirming, each with a candidate that was measured there."""
-        leaders = (self._belief.leader(size) for size in self._sizes)
-        return dict(self._belief.requests[leader] for leader in leaders if leader is not None)
+        """The sizes worth confirming. Neighbours share a tied candidate, of the fewest channels."""
+        runs: list[tuple[list[int], set[Candidate]]] = [([], set())]
+        for size in self._sizes:
+            tied = self._belief.tied(size)
+            sizes, shared = runs[-1]
+            if shared & tied:
+                runs[-1] = [*sizes, size], shared & tied
+            else:
+                runs.append(([size], tied))
+        return {
+            size: min(shared, key=lambda candidate: (candidate.channels, candidate))
+            for sizes, shared in runs
+            for size in sizes
+            if shared
+        }
+
+    def gains(self) -> dict[int, float]:
+        """The share of the default's time that each winner is expected to save."""
+        times, default = self.best_times(), self._belief.default
+        return {size: 1 - times[size] / math.exp(default[size]) for size in self.winners()}
 
     def best_times(self) -> dict[int, float]:
         """The expected time at each size: its winner's, or else the default's."""

@@ -15,6 +15,7 @@ from commtune.sweep.rccl.arms import DEFAULT, Arm, Bench, Case, Setting, Trial
 from commtune.sweep.rccl.rulebook import Rulebook, Spans, exactly
 from commtune.sweep.rccl.settings import Settings
 from commtune.sweep.rccl.spans import gaps_in, middle_picks, widen
+from commtune.sweep.rccl.suspects import Suspects, describe
 from commtune.units import format_size
 
 # What proving one case's rules usually takes: the sizes between, 8 to confirm, the final file.
@@ -24,6 +25,8 @@ WIDEST_ROUND = 4
 # A size that takes this many times as long as the next larger one is a stall, not a measurement.
 STALL = 2.0
 SMALLEST_CHECKED = 4096
+# Fresh confirmations, with fewer rules each time, after one in which the rules failed a launch.
+RETRIES = 2
 
 
 @dataclass
@@ -59,6 +62,8 @@ class Tuning:
         self.book = Rulebook(settings.plugin)
         self.outcome = Outcome()
         self.reads_rules = settings.tuner.lower() != "none"
+        self._savings: dict[Case, dict[int, float]] = {}
+        self._last_failure = Trial(DEFAULT)
 
     def tune_rules(self) -> None:
         for case in self.cases:
@@ -78,6 +83,8 @@ class Tuning:
     def measure(self, case: Case, name: str, arm: Arm, sizes: Sequence[int] = ()) -> Trial:
         trial = self.bench.measure(case, name, arm, sizes or self.sizes)
         self.book.observe(case, trial)
+        if trial.failure:
+            self._last_failure = trial
         return trial
 
     @property
@@ -203,6 +210,10 @@ class Tuning:
             count += len(trials)
             asked = search.ask(width)
             if not asked or not self.bench.affords(1 + PROOF_LAUNCHES * cases_to_prove):
+                gains = search.gains()
+                self._savings[case] = {
+                    s: gain * self.settings.sizes[s] for s, gain in gains.items()
+                }
                 return search.winners()
             arms = [self.book.arm(case, {case: exactly(picks)}) for picks in asked]
             trials = self.bench.explore(case, f"search/{count}", arms, self.sizes)
@@ -220,17 +231,12 @@ class Tuning:
         """Confirm the file as it would be exported, and keep the rules that hold."""
         proposed, spans[case] = spans[case], {}
         proven = {each: spans[each] for each in self.outcome.spans}
-        untouched = tuple(size for size in self.sizes if size not in proposed)
-        claim = Claim("tuned", "default", tuple(proposed), untouched)
-        arm = None
-        # If confirmation shows that the file needs fillers, it is another file.
-        while arm != (arm := self.book.arm(case, {**proven, case: proposed})):
-            result = self.compare(case, {"default": DEFAULT, "tuned": arm}, [claim])[claim]
+        proposed, arm, result = self._confirm_what_runs(case, proven, proposed)
         kept = {size: proposed[size] for size in result.better}
         final = self.book.arm(case, {**proven, case: kept})
         problem = ""
         if result.failed:
-            problem = "a launch with them failed or gave wrong values"
+            problem = f"a launch failed ({self._last_failure.failure})"
         elif slower := [size for size in result.worse if size not in proposed]:
             problem = f"{format_size(slower[0])}, which has no rule, got slower"
         elif kept and final != arm:
@@ -244,6 +250,36 @@ class Tuning:
         if kept:
             spans[case] = self.outcome.spans[case] = kept
             self.outcome.arm = final
+
+    def _confirm_what_runs(
+        self, case: Case, proven: Mapping[Case, Spans], proposed: Spans
+    ) -> tuple[Spans, Arm, Comparison]:
+        """One rule that hangs must not cost the gains of all the others."""
+        suspects = Suspects(
+            {s: span.candidate for s, span in proposed.items()}, self._savings[case]
+        )
+        tried, causes = proposed, []
+        for retries in reversed(range(RETRIES + 1)):
+            untouched = tuple(size for size in self.sizes if size not in tried)
+            claim = Claim("tuned", "default", tuple(tried), untouched)
+            arm = DEFAULT
+            # If confirmation shows that the file needs fillers, it is another file.
+            while arm != (arm := self.book.arm(case, {**proven, case: tried})):
+                result = self.compare(case, {"default": DEFAULT, "tuned": arm}, [claim])[claim]
+            if not result.failed or not retries or self._last_failure.arm == DEFAULT:
+                break
+            causes.append(self._last_failure.failure)
+            suspects.narrow(self._last_failure)
+            if not suspects.picks:
+                break
+            tried = {size: proposed[size] for size in suspects.picks}
+        if causes and not result.failed:
+            dropped = {size: span.candidate for size, span in proposed.items() if size not in tried}
+            self.outcome.warnings.append(
+                f"A launch with all the rules for {case} failed ({causes[0]}). The others were "
+                f"confirmed afresh without {describe(dropped)}."
+            )
+        return tried, arm, result
 
     def _check_final(self, case: Case, final: Arm) -> str:
         """Dropping rules cannot slow the rest, as long as each size runs what it should."""
