@@ -45,6 +45,7 @@ class Node:
     address: str  # by which the other nodes reach it
     facts: NodeFacts
     _call: Call = field(repr=False)
+    _answers: dict[str, Output] = field(default_factory=dict, repr=False)
 
     @property
     def gpu_count(self) -> int:
@@ -70,6 +71,12 @@ class Node:
         """Run something that is no launch, such as `--help`. It is not recorded or counted."""
         output: Output = self.call("wait", self.call("start", command))
         return output
+
+    def ask_once(self, command: Command) -> Output:
+        """As `ask`, for an answer that cannot change during a run."""
+        if (question := repr(command)) not in self._answers:
+            self._answers[question] = self.ask(command)
+        return self._answers[question]
 
     def run(self, commands: Sequence[Command], token: str = "") -> Outcome:
         outcome: Outcome = self.call("run", commands, token)

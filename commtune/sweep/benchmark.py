@@ -229,7 +229,7 @@ def find_benchmark(
     ).programs
     binaries = {collective: path for collective, name in names.items() if (path := found[name])}
     first = next(iter(binaries.values()), None)
-    tools = toolchain.read(node.ask(toolchain.command(settings.python, first)))
+    tools = toolchain.read(node.ask_once(toolchain.command(settings.python, first)))
     launcher = _launcher(node, settings, found.get) if tools.mpi is not False else None
     as_served = first and launcher and tools.same_library is not False
     auto_torch = settings.program == "auto" and not as_served and tools.torch_library and nodes == 1
@@ -239,7 +239,7 @@ def find_benchmark(
         return Benchmark(settings, {}, {}, None)
     if not first:
         raise NodeFailure(node.name, f"found neither rccl-tests nor torch. {perf.HOW_TO_GET}")
-    usage = node.ask(Command((first, "--help"), deadline_s=60))
+    usage = node.ask_once(Command((first, "--help"), deadline_s=60))
     options = perf.read_help(usage.text)
     if "minbytes" not in options:
         raise NodeFailure(node.name, f"{first} --help failed: {usage.text.strip()[-300:]}")
@@ -280,7 +280,7 @@ def _launcher(
 ) -> Launcher | None:
     wanted, arguments = settings.launcher, tuple(settings.launcher_args)
     if wanted in ("auto", "mpirun") and (mpirun := path_of(settings.mpirun)):
-        version = node.ask(Command((mpirun, "--version"), deadline_s=60)).text
+        version = node.ask_once(Command((mpirun, "--version"), deadline_s=60)).text
         hydra = "HYDRA" in version or "Intel" in version
         return Launcher("mpich" if hydra else "openmpi", mpirun, arguments)
     in_job = "SLURM_JOB_ID" in node.facts.environ

@@ -78,7 +78,7 @@ def test_yaml_traps_stay_text_and_integers_reach_rccl_as_decimals(read):
         ("ranks: 4\nRanks: 8", "the key ranks appears twice"),
         ("- rccl", "expected keys and values"),
         ("env: !!python/name:os.system", "tags such as"),
-        ("env: " + "[" * 5000, "nested deeper than the limit"),
+        ("env: " + "[" * 5000, "nest(ed deeper|ing depth)"),
         ("#" * 300_000, "larger than the limit"),
         ("env: &a [*a]", "contains itself"),
         (

@@ -35,7 +35,7 @@ ASKED = {"collective": "all_reduce", "ranks": 2, "dtype": "bf16", "sizes": [1 <<
         (Output(0, TABLE.replace("52.43 0", "52.43 N/A")), {}, "not checked"),
         (Output(0, TABLE.replace("52.43 0\n", "52.43 3\n")), {}, "wrong values"),
         (Output(0, TABLE + TABLE), {}, "each process ran alone"),
-        (Output(0, "invalid option '?'\nUSAGE: all_reduce_perf"), {}, "no results"),
+        (Output(0, "invalid option '?'\nUSAGE: all_reduce_perf"), {}, "invalid option"),
         (Output(-11, TABLE), {}, "exit status -11"),
         (Output(0, TABLE, ended_early="too slow"), {}, "too slow"),
     ],

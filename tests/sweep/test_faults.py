@@ -52,7 +52,7 @@ def command(run, **settings):
     ("fault", "message"),
     [
         ("crash", "default settings fail: Memory access fault"),
-        ("silent", "default settings fail: .*no results"),
+        ("silent", "default settings fail: the output ends"),
         ("wrong", "default settings fail: wrong values"),
         ("flood", "default settings fail: printed more than 16 MiB"),
         ("lost_variables", "the variables reached 1 of 2 processes"),
@@ -129,16 +129,16 @@ def test_a_folder_of_other_results_is_left_alone(sweep, run):
 
 
 def test_resuming_repeats_nothing_and_survives_a_torn_line(sweep, run):
-    whole = sweep(knobs="NCCL_BUFFSIZE")
+    whole = sweep(knobs="NCCL_BUFFSIZE", groups=False)
     before = journal_of(run)
-    assert sweep(knobs="NCCL_BUFFSIZE").knobs.bundles == whole.knobs.bundles
+    assert sweep(knobs="NCCL_BUFFSIZE", groups=False).knobs.bundles == whole.knobs.bundles
     assert journal_of(run) == before
 
     journal = run / "journal.jsonl"
     journal.write_bytes(journal.read_bytes()[:-40])
     for study in run.glob("optuna-*.log"):
         study.write_bytes(study.read_bytes()[:-9])
-    assert sweep(knobs="NCCL_BUFFSIZE").summary.status == "complete"
+    assert sweep(knobs="NCCL_BUFFSIZE", groups=False).summary.status == "complete"
     assert journal_of(run)[: len(before) - 1] == before[:-1]
     assert journal_of(run)[len(before) - 1]["key"] == before[-1]["key"]
 

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from commtune.cluster.node import Node, NodeFailure
-from commtune.programs import perf
-from commtune.programs.collectives import COLLECTIVES, RULED
-from commtune.programs.launcher import Launcher
+from commtune.programs.collectives import RULED
 from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
 from commtune.search.candidates import Candidate
