@@ -10,7 +10,8 @@ from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.session import Session
 from commtune.sweep.tp4_decode.bench import CURVE_LAUNCHES, Bench
 from commtune.sweep.tp4_decode.bundles import prefix
-from commtune.sweep.tp4_decode.findings import Presenter, measured
+from commtune.sweep.tp4_decode.exhibits import measured
+from commtune.sweep.tp4_decode.findings import Presenter
 from commtune.sweep.tp4_decode.rccl_rules import arms_of, rccl_settings, sizes_to_tune, tune_rules
 from commtune.sweep.tp4_decode.recording import replay
 from commtune.sweep.tp4_decode.server import find_server

@@ -9,7 +9,6 @@ from commtune.engines.routing import Router
 from commtune.programs.allreduce import Kernel
 from commtune.results.findings import Chart, Figure, Findings, Series, Table
 from commtune.search.compare import MIN_GAIN
-from commtune.sweep.tp4_decode.bench import Bench
 from commtune.sweep.tp4_decode.bundles import (
     NOT_MEASURED,
     Bundler,
@@ -17,83 +16,10 @@ from commtune.sweep.tp4_decode.bundles import (
     knob_entries,
     memory_note,
 )
-from commtune.sweep.tp4_decode.curves import Curves
+from commtune.sweep.tp4_decode.exhibits import SECTION, measured, size_cells, size_columns
 from commtune.sweep.tp4_decode.thresholds import EXACT
 from commtune.sweep.tp4_decode.tune import DECODE, DEFAULT, EXACT_BASELINE, Winner
-from commtune.sweep.tp4_decode.workload import Size, Workload, describe, kernels
-from commtune.units import format_size
-
-SECTION = "Engine all-reduce"
-
-
-def measured(bench: Bench, curves: Curves, marks: dict[str, float] | None = None) -> Findings:
-    """What the measuring launches found. It holds whether or not a winner was confirmed."""
-    workload, deployment = bench.workload, bench.workload.deployment
-    found = Findings(warnings=list(bench.server.warnings))
-    found.warnings += [f"{kernel} is disqualified: {why}" for kernel, why in curves.faults.items()]
-    for with_norm in sorted({with_norm for with_norm, _ in curves.times}):
-        what = "all-reduce and RMSNorm" if with_norm else "all-reduce"
-        own = {kernel: curve for (norm, kernel), curve in curves.times.items() if norm == with_norm}
-        found.tables.append(
-            Table(
-                title=f"One {what} on each backend, us",
-                columns=[*_size_columns(workload), *map(str, own)],
-                rows=[
-                    _size_cells(workload, size)
-                    + [f"{c[size.bytes]:.1f}" if size.bytes in c else "" for c in own.values()]
-                    for size in workload.sizes
-                ],
-                note="The slowest rank: by graph replay where the server has a graph, else eager.",
-                section=SECTION,
-                headline=not bench.server.present,
-            )
-        )
-        found.charts.append(
-            Chart(
-                title=f"Time of one {what}",
-                x_label="message size",
-                y_label="us",
-                series=[
-                    Series(name=str(k), x=list(c), y=list(c.values()), baseline=k == Kernel("rccl"))
-                    for k, c in own.items()
-                ],
-                x_scale="bytes",
-                y_scale="log",
-                bytes_per_token=deployment.token_bytes if deployment.model else None,
-                x_marks=marks or {},
-                section=SECTION,
-            )
-        )
-    if curves.errors:
-        found.tables.append(_error_table(curves))
-    return found
-
-
-def _error_table(curves: Curves) -> Table:
-    inputs = list(next(iter(curves.errors.values())))
-    return Table(
-        title="Relative error against an fp32 sum",
-        columns=["backend", *(name.replace("_", " ") for name in inputs), "overflows"],
-        rows=[
-            [
-                str(kernel),
-                *(f"{errors[n]:.2%}" if math.isfinite(errors[n]) else "inf" for n in inputs),
-                "yes" if kernel in curves.overflowing else "no",
-            ]
-            for kernel, errors in curves.errors.items()
-        ],
-        note="L2 norms, on the worst rank. Large values and sums pass 65504, where fp16 ends.",
-        section=SECTION,
-    )
-
-
-def _size_columns(workload: Workload) -> list[str]:
-    return ["tokens", "size"] if workload.deployment.model else ["size"]
-
-
-def _size_cells(workload: Workload, size: Size) -> list[str]:
-    tokens = workload.tokens(size.bytes)
-    return [*[str(tokens)] * bool(tokens), format_size(size.bytes)]
+from commtune.sweep.tp4_decode.workload import Size, describe, kernels
 
 
 @dataclass(frozen=True)
@@ -213,7 +139,7 @@ class Presenter(Bundler):
         rows = []
         for size in dict.fromkeys(self._shown()):
             step = ", ".join(map(str, size.requests)) or "prefill"
-            row = [*[step] * workload.per_step, *_size_cells(workload, size)]
+            row = [*[step] * workload.per_step, *size_cells(workload, size)]
             row += [describe(default.routes[size]), self._time(self._default(size.bytes))]
             for winner in self.outcome.winners:
                 effect = winner.against[DEFAULT].effects.get(size.bytes)
@@ -233,7 +159,7 @@ class Presenter(Bundler):
             title=f"The {what} on {self.bench.node.name}, {self.unit}",
             columns=[
                 *["requests"] * workload.per_step,
-                *_size_columns(workload),
+                *size_columns(workload),
                 *("default runs", "default"),
                 *(winner.arm.name for winner in self.outcome.winners),
             ],
@@ -280,11 +206,11 @@ class Presenter(Bundler):
                 changed = route != self.outcome.bases[0].routes[size]
                 gain = [f"{effect.gain:.1%}", f"{low:.1%} to {high:.1%}"] if changed else ["", ""]
                 times = [self._time(effect.base), self._time(effect.time)]
-                rows.append([*_size_cells(workload, size), describe(route), *times, *gain])
+                rows.append([*size_cells(workload, size), describe(route), *times, *gain])
         return Table(
             title=f"{self.id(winner.arm.name)} at every size",
             columns=[
-                *_size_columns(workload),
+                *size_columns(workload),
                 *("runs", f"default {self.unit}", f"bundle {self.unit}", "gain", "95% interval"),
             ],
             rows=rows,

@@ -1,6 +1,5 @@
 """The keys of a `tp4-decode` sweep file."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -112,16 +111,12 @@ class Settings(settings.Settings):
     tuner: str = "auto"
     """For those rules, as in the `rccl` sweep."""
 
-    @cached_property
-    def baseline(self) -> Recipe:
-        return read_recipe(self.recipe) if self.recipe else Recipe()
+    _baseline: Recipe = Recipe()
+    _shape: Model | None = None
 
-    @cached_property
-    def shape(self) -> Model | None:
-        if self.hidden and self.layers:
-            return Model(self.hidden, self.layers)
-        source = self.model or (not self.sizes and self.baseline.model)
-        return read_model(source) if source else None
+    @property
+    def baseline(self) -> Recipe:
+        return self._baseline
 
     @property
     def engine_name(self) -> str:
@@ -134,7 +129,7 @@ class Settings(settings.Settings):
             engine=self.engine_name,
             tp=self.tp,
             dtype=self.dtype or None,
-            model=self.shape,
+            model=self._shape,
             chunk=self.chunk,
             speculative=self.speculative,
             **found,
@@ -144,11 +139,16 @@ class Settings(settings.Settings):
     def _usable(self) -> "Settings":
         if bool(self.hidden) != bool(self.layers) or (self.hidden and self.model):
             raise InputError("give either model, or both hidden and layers")
+        self._baseline = read_recipe(self.recipe) if self.recipe else Recipe()
+        if self.hidden and self.layers:
+            self._shape = Model(self.hidden, self.layers)
+        elif source := self.model or (not self.sizes and self.baseline.model):
+            self._shape = read_model(source)
         deployment = self.deployment(gfx="", version=self.engine_version or None)
         refuse_unmodelled(deployment)
         if deployment.tp not in (2, 4, 8):
             raise InputError(f"the recipe runs at TP{deployment.tp}; give --set tp=2, 4 or 8")
-        if not (self.shape or self.sizes):
+        if not (self._shape or self.sizes):
             raise InputError(
                 "give the model with --set model=: a folder, a config.json, a Hugging Face id, "
                 "or its hidden size and layers, such as 8192x80"

@@ -44,6 +44,8 @@ class Search:
     curves: Curves
     bases: Sequence[Routes]
     max_error: float | None = None
+    # What the installed engine ran where the rules had said otherwise.
+    corrections: Mapping[tuple[Size, Route], Route] = field(default_factory=dict)
 
     def winners(self, options: Iterable[Option], storage: Path | None = None) -> list[Arm]:
         """The best exact arm, then the best of each lossy regime, where it beats the bases."""
@@ -73,10 +75,10 @@ class Search:
         time, usual = self.curves.time(route, size), self.curves.time(base, size)
         return time / usual if time and usual else None
 
-    def cost(self, routes: Routes, base: Routes, hurdle: float = MIN_GAIN) -> tuple[float, float]:
+    def cost(self, routes: Routes, base: Routes, hurdle: float = 0) -> tuple[float, float]:
         """The weighted decode step in microseconds, and then all sizes alike to break ties.
 
-        A size that leaves the base's route pays `hurdle`, so noise moves no threshold.
+        A size that leaves the base's route pays the share `hurdle`.
         """
         step = spread = 0.0
         for size, route in routes.items():
@@ -98,19 +100,28 @@ class Search:
         return ratio > 1 and (size.prefill or moved)
 
     def _best(self, arms: Sequence[Arm], bases: Sequence[Routes]) -> Arm | None:
-        """The last of `bases` is the one to beat by the hurdle."""
+        """The fastest that beats the bases, less any change that gains too little to be trusted.
+
+        So noise moves no threshold.
+        """
 
         def wins(arm: Arm, base: Routes) -> bool:
             gained = self.gains(arm.routes, base)
             # Against an exact base, a lossy arm must owe a gain to its codec.
             owing = arm.family != EXACT and not any(map(is_lossy, base.values()))
             earned = [size for size in gained if not owing or is_lossy(arm.routes[size])]
-            no_slower = self.cost(arm.routes, base, 0)[0] <= self.cost(base, base, 0)[0]
+            no_slower = self.cost(arm.routes, base)[0] <= self.cost(base, base)[0]
             harmed = any(self.harms(s, route, base[s]) for s, route in arm.routes.items())
             return bool(earned) and no_slower and not harmed
 
+        def as_fast(arm: Arm, other: Arm) -> bool:
+            ratios = (self.ratio(s, route, arm.routes[s]) for s, route in other.routes.items())
+            return all(ratio is None or ratio > 1 - MIN_GAIN for ratio in ratios)
+
         ranked = sorted(arms, key=lambda arm: self.cost(arm.routes, bases[-1]))
-        return next((arm for arm in ranked if all(wins(arm, base) for base in bases)), None)
+        winning = [arm for arm in ranked if all(wins(arm, base) for base in bases)]
+        alike = [arm for arm in winning if as_fast(arm, winning[0])]
+        return min(alike, key=lambda arm: self.cost(arm.routes, bases[-1], MIN_GAIN), default=None)
 
     def _distinct(self, options: Iterable[Option]) -> dict[Option, Arm]:
         """For each routing that breaks no rule, the first option that gives it."""
@@ -138,6 +149,7 @@ class Search:
     def _harmless_routes(self, router: Router) -> Iterator[Route]:
         for size, base in self.bases[-1].items():
             route = self.workload.route(router, size)
+            route = self.corrections.get((size, route), route) if self.corrections else route
             if self.harms(size, route, base):
                 return
             yield route
@@ -170,9 +182,7 @@ class Search:
                 trial.suggest_categorical(name, choices)
             routes = tried[trial.number].routes
             error = self.curves.error(kernel for kernel in kernels(routes.values()) if kernel.lossy)
-            return self.cost(routes, self.bases[-1], 0)[
-                0
-            ] / 1000, math.inf if error is None else error
+            return self.cost(routes, self.bases[-1])[0] / 1000, math.inf if error is None else error
 
         journal = BufferedJournal(storage)
         study = optuna.create_study(

@@ -118,7 +118,14 @@ def _round(
     trials: Trials, settings: Settings, outcome: Outcome, seed: int, study: Path | None
 ) -> Outcome:
     workload, bases = trials.workload, outcome.bases
-    search = Search(workload, outcome.curves, [base.routes for base in bases], settings.max_error)
+    corrections = {
+        (size, route): base.routes[size]
+        for by_rules, base in zip(bases_of(workload), bases, strict=True)
+        for size, route in by_rules.routes.items()
+        if route != base.routes[size]
+    }
+    routes = [base.routes for base in bases]
+    search = Search(workload, outcome.curves, routes, settings.max_error, corrections)
     proposed = search.winners(options(workload, settings.regimes, settings.lower_maximum), study)
     families = [arm.family for arm in proposed]
     proposed = [
