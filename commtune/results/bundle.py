@@ -25,7 +25,18 @@ Value = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 # People read these in a diff, and no measurement supports more digits.
 Share = Annotated[float, PlainSerializer(lambda share: round(share, 4), when_used="json")]
 
-_E = TypeVar("_E", bound="Entry")
+_E = TypeVar("_E", bound=BaseModel)
+
+
+def parse_as(model: type[_E], document: Any, origin: str | Path) -> _E:
+    """`origin` names the document in errors."""
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "top level"
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{origin}: {where}: {problem}") from None
 
 
 class Entry(BaseModel):
@@ -35,14 +46,7 @@ class Entry(BaseModel):
 
     @classmethod
     def parse(cls: type[_E], document: Any, origin: str | Path) -> _E:
-        """`origin` names the document in errors."""
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "top level"
-            problem = first["msg"].removeprefix("Value error, ")
-            raise InputError(f"{origin}: {where}: {problem}") from None
+        return parse_as(cls, document, origin)
 
 
 class KnobEntry(Entry):
@@ -140,10 +144,9 @@ class Bundle(Entry):
 
     @property
     def dependencies(self) -> list[str]:
-        return [
-            f"{name} unset" if value is None else f"{name}={value}"
-            for name, value in self.depends_on.items()
-        ]
+        given = [f"{name}={value}" for name, value in self.depends_on.items() if value is not None]
+        absent = [name for name, value in self.depends_on.items() if value is None]
+        return given + [f"unset {' '.join(absent)}"] * bool(absent)
 
     @property
     def proven(self) -> bool:

@@ -129,6 +129,9 @@ def _explain(bundle: Bundle, export: Export) -> None:
     if bundle.depends_on:
         export.notes.append(f"  Proven with: {', '.join(bundle.dependencies)}")
     export.notes += [f"  {note}" for note in bundle.notes]
+    for name, value in export.recipe.env.items():
+        if bundle.depends_on.get(name, value) != value and name not in bundle.env:
+            export.warnings.append(f"{bundle.id} was not proven with the recipe's {name}={value}")
     if bundle.source != "measured":
         export.warnings.append(f"{bundle.id} is {bundle.source.upper()}: do not serve with it")
     if bundle.cost_note:

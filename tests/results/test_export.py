@@ -171,3 +171,11 @@ def test_the_command_warns_and_stays_light(commtune, tmp_path):
     assert not re.search(r"\| +(numpy|pandas|scipy|ray|optuna)$", done.stderr, re.MULTILINE)
     nothing = commtune("export", write_run(tmp_path / "same"), "--format", "docker")
     assert (nothing.returncode, "keep them" in nothing.stdout) == (0, True)
+
+
+def test_another_recipe_than_the_proven_one_is_pointed_out(tmp_path):
+    run = write_run(tmp_path, exact(depends_on={"VLLM_ROCM_USE_AITER": "1"}))
+    (tmp_path / "recipe").write_text("VLLM_ROCM_USE_AITER=0 vllm serve m")
+    export = prepare_export(run, recipe=tmp_path / "recipe")
+    assert export.command == ["vllm", "serve", "m"]
+    assert export.warnings == ["tp4-exact was not proven with the recipe's VLLM_ROCM_USE_AITER=0"]

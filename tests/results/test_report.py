@@ -116,7 +116,7 @@ def test_the_verdict_comes_first_and_says_when_the_run_is_unfinished(tmp_path):
     text = Page(write_report(run)).text
     parts = ["time limit.", "20 min were", "Keep the defaults.", "GPU_MAX_HW_QUEUES", "Latency"]
     assert sorted(parts, key=text.index) == parts
-    assert "not yet proven in serving" in text
+    assert "not yet gated in serving" in text
     assert "simulated" not in text.lower()
 
 

@@ -85,7 +85,7 @@ def bundle_changes(before: Run, after: Run) -> list[Difference]:
 
 
 def _settings(bundle: Bundle) -> str:
-    lines = [m.name if m.value is None else f"{m.name}={m.value}" for m in bundle.members]
+    lines = list(map(str, bundle.members))
     lines += [f"unset {name}" for name in bundle.unset]
     for text in bundle.files.values():  # a comment may hold no more than the run's date
         lines += [line for line in text.splitlines() if not line.startswith("#")]

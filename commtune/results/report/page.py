@@ -13,7 +13,7 @@ from markupsafe import Markup
 from commtune.results.findings import Chart, Figure, Findings, Matrix, Series, Table
 from commtune.results.report import changes
 from commtune.results.report.run import Run
-from commtune.results.report.text import colours, number
+from commtune.results.report.text import looks, number
 from commtune.units import format_duration, format_size
 
 MAX_DRAWN = 60  # at about 50 ms each; further charts show their figures as a table
@@ -125,7 +125,7 @@ def _render(template: str, runs: Sequence[Run], **context: Any) -> str:
         stamp=stamp,
         unmeasured=unmeasured,
         draw=draw,
-        colours=colours,
+        looks=looks,
         numeric_columns=_numeric_columns,
         peak=_peak,
     )

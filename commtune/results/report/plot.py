@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 
 from commtune.results.findings import Chart, Series
-from commtune.results.report.text import colours, number
+from commtune.results.report.text import Look, looks, number
 from commtune.units import format_size
 
 WIDTH, HEIGHT = 6.0, 3.3  # inches
@@ -56,10 +56,14 @@ def draw(chart: Chart, stamp: str = "", earlier: Sequence[Series] = ()) -> str:
         look: Any = {"size": 30, "weight": "bold", "color": "#b45309", "alpha": 0.1}
         axes.text(0.5, 0.5, stamp, transform=axes.transAxes, ha="center", va="center", **look)
         svg = io.StringIO()
-        axes.figure.savefig(svg, format="svg", transparent=True)
+        figure: Any = axes.figure
+        figure.savefig(svg, format="svg", transparent=True)
     found = re.search(r'(viewBox="[^"]*").*?</defs>(.*)', svg.getvalue(), re.DOTALL)
     assert found
-    body = re.sub(r"""font-family: [^;"]*;?|(?<=<g) id="[^"]*"|(?m:^ +)""", "", found[2])
+    body = re.sub(r'<g id="series-(\d+)"', r'<g class="series s\1"', found[2])
+    # Ids would repeat across charts, and the font is the page's. Drawn text has no bare `<`.
+    body = re.sub(r'(<g) id="[^"]*"|(<text [^>]*?)font-family: [^;"]*;?', r"\1\2", body)
+    body = re.sub(r"\n +<", "\n<", body)
     return f'<svg role="img" {found[1]}>{body}'
 
 
@@ -72,26 +76,33 @@ def _axes(height: float, left: float, top: float) -> Axes:
 
 def _curves(chart: Chart, earlier: Sequence[Series]) -> Axes:
     axes = _axes(HEIGHT, left=0.68, top=0.5 if chart.bytes_per_token else 0.12)
-    shade = colours([*chart.series, *earlier])
+    look = looks([*chart.series, *earlier])
     for series in earlier:
-        axes.plot(series.x, series.y, ls=(0, (3, 2)), lw=1.3, color=shade[series.name])
+        axes.plot(series.x, series.y, ls=(0, (3, 2)), lw=1.3, **_pen(look[series.name]))
+    width = 1.8 if len(chart.series) <= 4 else 1.2
     for series in chart.series:
-        colour = shade[series.name]
+        pen, colour = _pen(look[series.name]), look[series.name].colour
         joined = chart.style == "lines" and len(series.x) > 1
         if joined:
             marker = "o" if len(series.x) <= MAX_MARKERS else ""
-            axes.plot(series.x, series.y, marker=marker, color=colour)
-        else:
-            axes.plot(series.x, series.y, "o", ms=7, alpha=0.85, color=colour)
+            dashes = ":" if look[series.name].hollow else "-"
+            axes.plot(series.x, series.y, marker=marker, ls=dashes, lw=width, **pen)
+        else:  # a larger baseline stays in sight under a point that equals it
+            axes.plot(series.x, series.y, "o", ms=11 if series.baseline else 7, alpha=0.85, **pen)
         if series.low and joined and not chart.x_names:
             axes.fill_between(series.x, series.low, series.high, color=colour, alpha=0.18, lw=0)
         elif series.low:
             axes.vlines(series.x, series.low, series.high, color=colour, lw=1.2)
-    _mark(axes, chart.x_marks, chart.y_marks)
+    _mark(axes, chart.x_marks, chart.y_marks, chart.series)
     _scale_x(axes, chart)
     _scale_y(axes, chart)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     return axes
+
+
+def _pen(look: Look) -> dict[str, Any]:
+    face = "white" if look.hollow else look.colour
+    return {"color": look.colour, "mfc": face, "gid": f"series-{look.index}"}
 
 
 def _bars(chart: Chart) -> Axes:
@@ -101,12 +112,12 @@ def _bars(chart: Chart) -> Axes:
     longest = max((len(line) for name in names for line in name.splitlines()), default=0)
     height = 0.9 + len(places) * max(0.32, 0.16 * len(chart.series))
     axes = _axes(height, left=0.25 + 0.075 * longest, top=0.12)
-    shade = colours(chart.series)
+    look = looks(chart.series)
     row = {x: index for index, x in enumerate(places)}
     thickness = 0.7 / max(len(chart.series), 1)
     for index, series in enumerate(chart.series):
         rows = [row[x] - 0.35 + thickness * (index + 0.5) for x in series.x]
-        axes.barh(rows, series.y, thickness, color=shade[series.name])
+        axes.barh(rows, series.y, thickness, color=look[series.name].colour)
         if series.low:
             axes.hlines(rows, series.low, series.high, color="#111827", lw=1)
     _mark(axes, chart.y_marks, {})
@@ -117,17 +128,30 @@ def _bars(chart: Chart) -> Axes:
     return axes
 
 
-def _mark(axes: Axes, upright: dict[str, float], level: dict[str, float]) -> None:
+def _mark(
+    axes: Axes, upright: dict[str, float], level: dict[str, float], curves: Sequence[Series] = ()
+) -> None:
     line: Any = {"color": MARK, "lw": 0.9, "ls": (0, (4, 3)), "zorder": 1}
     figure: Any = axes.figure
     beside = offset_copy(axes.get_xaxis_transform(), figure, x=-2, units="points")
     for x, label in _merged(upright).items():
         axes.axvline(x, **line)
-        axes.text(x, 0.98, label, transform=beside, rotation=90, ha="right", va="top", size=8)
+        y, end = (0.02, "bottom") if _runs_high(curves, x) else (0.98, "top")
+        axes.text(x, y, label, transform=beside, rotation=90, ha="right", va=end, size=8)
     above = offset_copy(axes.get_yaxis_transform(), figure, y=2, units="points")
     for index, (y, label) in enumerate(_merged(level).items()):
         axes.axhline(y, **line)
         axes.text(0.01 + 0.3 * (index % 3), y, label, transform=above, va="bottom", size=8)
+
+
+def _runs_high(curves: Sequence[Series], at: float) -> bool:
+    """Whether there is more room under the curves at this x than over them, on a log scale."""
+    points = [(x, y) for curve in curves for x, y in zip(curve.x, curve.y, strict=True) if y > 0]
+    if not points:
+        return False
+    nearest = min(abs(x - at) for x, _ in points)
+    here = [y for x, y in points if abs(x - at) == nearest] or [0.0]
+    return min(here) * max(here) > min(y for _, y in points) * max(y for _, y in points)
 
 
 def _merged(marks: dict[str, float]) -> dict[float, str]:

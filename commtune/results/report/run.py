@@ -2,20 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import BaseModel, ValidationError
 
 from commtune.errors import InputError
 from commtune.files import read_json
-from commtune.results.bundle import Bundle, read_knobs
+from commtune.results.bundle import Bundle, parse_as, read_knobs
 from commtune.results.findings import Findings
 from commtune.results.summary import Summary
 from commtune.units import MIB
 
 MAX_BYTES = 128 * MIB
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -39,19 +34,11 @@ def read_run(path: Path) -> Run:
     """A run that failed early may have its summary and nothing else."""
     if not (path / "summary.json").exists():
         raise InputError(f"{path}: no summary.json in it; give the --out directory of a sweep")
-    findings = path / "findings.json"
+    summary, findings = path / "summary.json", path / "findings.json"
+    found = read_json(findings, MAX_BYTES) if findings.exists() else {}
     return Run(
         name=path.resolve().name,
-        summary=_read(Summary, path / "summary.json"),
-        findings=_read(Findings, findings) if findings.exists() else Findings(),
+        summary=parse_as(Summary, read_json(summary, MAX_BYTES), summary),
+        findings=parse_as(Findings, found, findings),
         bundles=read_knobs(path).bundles if (path / "knobs.json").exists() else [],
     )
-
-
-def _read(model: type[Model], path: Path) -> Model:
-    try:
-        return model.model_validate(read_json(path, MAX_BYTES))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "top level"
-        raise InputError(f"{path}: {where}: {first['msg']}") from None

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from commtune.results.findings import Series
 
@@ -18,10 +19,20 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{round(value, 12) + 0.0:.4g}"
 
 
-def colours(series: Iterable[Series]) -> dict[str, str]:
-    palette = itertools.cycle(PALETTE)
-    by_name: dict[str, str] = {}
+@dataclass(frozen=True)
+class Look:
+    index: int  # ties a legend's entry to its curve
+    colour: str
+    hollow: bool  # once the palette has run out
+
+
+def looks(series: Iterable[Series]) -> dict[str, Look]:
+    by_name: dict[str, Look] = {}
+    coloured = itertools.count()
     for one in series:
         if one.name not in by_name:
-            by_name[one.name] = GREY if one.baseline else next(palette)
+            lap, place = (0, 0) if one.baseline else divmod(next(coloured), len(PALETTE))
+            by_name[one.name] = Look(
+                len(by_name), GREY if one.baseline else PALETTE[place], lap > 0
+            )
     return by_name
