@@ -71,6 +71,15 @@ class Plan:
         return min(2 * self.min_tokens or FULL_STEPS, FULL_STEPS)
 
     @property
+    def reaches_its_sizes(self) -> bool:
+        """Whether a point's decode steps do or, for a bundle beyond any of those, its prompts."""
+        prefill_only = self.min_tokens > FULL_STEPS
+        return any(
+            max(point.concurrency, point.input_len * prefill_only) >= self.min_tokens
+            for point in self.points.values()
+        )
+
+    @property
     def touches_rccl(self) -> bool:
         return any(member.name.startswith(("NCCL_", "RCCL_")) for member in self.bundle.members)
 
@@ -111,7 +120,8 @@ def make_plan(run: Path, id: str, choices: Choices) -> Plan:
         trust_remote_code=canonical("--trust-remote-code") in flags,
         more=split_words("--bench-args", choices.bench_args),
     )
-    usual = f"{min(max(32, _min_tokens(bundle)), FULL_STEPS)}:1024:256"
+    tokens = _min_tokens(bundle)
+    usual = f"{max(32, tokens)}:1024:256" if tokens <= FULL_STEPS else f"32:{max(1024, tokens)}:256"
     points = {name_of(point): point for point in map(parse_point, choices.at or [usual])}
     if len(points) > MAX_POINTS:
         raise InputError(f"more than the limit of {MAX_POINTS} operating points")

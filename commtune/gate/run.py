@@ -27,6 +27,7 @@ from commtune.programs import lm_eval
 from commtune.programs.serving_bench import METRICS
 from commtune.results.bundle import Evidence, Gate, Verdict, write_gate
 from commtune.results.journal import Record
+from commtune.results.report import write_report
 from commtune.sweep.budget import Budget, OutOfTime
 from commtune.sweep.session import Session, now
 
@@ -96,6 +97,8 @@ def run_gate(
             outcome.recorded = False
         else:
             write_gate(plan.run, plan.bundle, outcome.gate)
+            if (plan.run / "report.html").exists():
+                write_report(plan.run)
     return outcome
 
 
@@ -198,8 +201,7 @@ class _Trial:
             dearest = min(speed.effects, key=lambda point: speed.effects[point].gain)
             return "pass", f"it is exact, at a price: {describe(speed, dearest)}"
         verdict, reason = judge_speed(speed, choices.min_gain)
-        reached = any(point.concurrency >= plan.min_tokens for point in plan.points.values())
-        if verdict == "fail" and not speed.worse and not reached:
+        if verdict == "fail" and not speed.worse and not plan.reaches_its_sizes:
             needed = f"the bundle acts from {plan.min_tokens} tokens a step: add such a point"
             return "inconclusive", f"{reason}; {needed}"
         if verdict == "inconclusive":

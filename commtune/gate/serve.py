@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -41,9 +42,12 @@ class Serve:
         port = port or flags.count(canonical(flag)) or (30000 if self.engine == "sglang" else 8000)
         if not 0 < port < 65536:
             raise InputError(f"{port} is not a port")
-        variables = {**os.environ, **self.env}
-        key = flags.text(canonical("--api-key")) or variables.get("VLLM_API_KEY") or ""
-        return Endpoint(_ANY_ADDRESS.get(host, host), port, key)
+        return Endpoint(_ANY_ADDRESS.get(host, host), port, self.api_key)
+
+    @property
+    def api_key(self) -> str:
+        given = Options([*self.recipe.to_run()[0], *self.argv]).text(canonical("--api-key"))
+        return given or {**os.environ, **self.env}.get("VLLM_API_KEY") or ""
 
     def with_flags(self, flags: Flags) -> list[str]:
         own = self.recipe.to_run()[0]
@@ -65,22 +69,25 @@ class Serve:
         return server.command(argv, env, files, (rccl_log.LOG_FILES,), self.cwd)
 
     def hide(self, text: str) -> str:
+        """A key as short as `1` is hidden only where it follows its name."""
+        if key := self.api_key:
+            text = re.sub(rf"(?i:(api.?key\W{{1,8}})){re.escape(key)}(?!\w)", rf"\1{HIDDEN}", text)
         return hide_secrets(self.recipe.hide(text), self.env)
 
     def hidden(self, command: Command) -> Command:
         """Fit to be stored: a recipe's other variables may be secrets under any name."""
+        private = {name: value for name, value in self.env.items() if name not in self.recipe.env}
+        private["OPENAI_API_KEY"] = self.api_key
         env = {
-            name: HIDDEN if value and self._private(name, value) else value and self.hide(value)
+            name: value and (HIDDEN if private.get(name) == value else self.hide(value))
             for name, value in command.env.items()
         }
-        return dataclasses.replace(command, argv=tuple(map(self.hide, command.argv)), env=env)
+        argv = self.hide(" \0".join(command.argv)).split(" \0")  # as one text, for flag and value
+        return dataclasses.replace(command, argv=tuple(argv), env=env)
 
     def hidden_output(self, output: Output) -> Output:
         files = {name: self.recipe.hide(text) for name, text in output.files.items()}
-        return dataclasses.replace(output, text=self.recipe.hide(output.text), files=files)
-
-    def _private(self, name: str, value: str) -> bool:
-        return self.env.get(name) == value and name not in self.recipe.env
+        return dataclasses.replace(output, text=self.hide(output.text), files=files)
 
 
 def read_serve(

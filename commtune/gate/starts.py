@@ -88,7 +88,7 @@ class Starts:
             commands += [plan.bench_command(name, "", brief=visit.brief) for name in plan.points]
         if visit.accuracy:
             commands.append(plan.lm_eval_command(""))
-        words = [list(map(plan.serve.hide, command.argv)) for command in commands]
+        words = [plan.serve.hidden(command).argv for command in commands]
         env = {name: value and plan.serve.hide(value) for name, value in plan.serve.env.items()}
         node = [self._node.facts.fingerprint, self.versions, plan.access.prefix]
         return {"terms": digest([words, env, plan.serve.recipe.args, node])}

@@ -151,3 +151,12 @@ def test_sglang_logs_nothing_so_the_probe_decides(plan, backend, verdict):
     log = "Custom allreduce size cutoff overridden to 2097151 bytes"
     text = judge(made, log, {"ROCM_QUICK_REDUCE_QUANTIZATION": "INT8"}, backend)
     assert text.startswith(verdict) and text.endswith(f"gives 128 tokens to {backend}")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "point"), [(8, "32:1024:256"), (128, "128:1024:256"), (4096, "32:4096:256")]
+)
+def test_the_usual_point_reaches_the_bundles_sizes(plan, tokens, point):
+    entry = bundle("a", {"A": "1"}, applies_to={"min_tokens": tokens})
+    assert (list(plan(VLLM, entry).points), plan(VLLM, entry).reaches_its_sizes) == ([point], True)
+    assert not plan(VLLM, entry, at=["4:1024:16"]).reaches_its_sizes

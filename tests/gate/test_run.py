@@ -19,7 +19,7 @@ from commtune.results.bundle import read_knobs
 from commtune.sweep.budget import Budget, OutOfTime
 from tests.results.made_up import REGIME, TUNER, bundle, gated, rules, write_run
 
-KEY = "sk-12345"
+KEY = "sk-123"
 
 
 class Rig:
