@@ -102,6 +102,7 @@ def deploy(
     if written.lower() == "auto":
         written = (model and model.dtype) or "bf16"
     own_chunk = max(flags.count("--max-num-batched-tokens") or 0, 0)  # -1 turns chunking off
+    usual_chunk = DEFAULT_CHUNK * (2 if flags.text("--performance-mode") == "throughput" else 1)
     image = {key: value for key, value in (inherited or {}).items() if key not in recipe.unset}
     deployment = Deployment(
         engine=name,
@@ -113,7 +114,7 @@ def deploy(
         env={**image, **recipe.env},
         args=recipe.args,
         model=model,
-        chunk=own_chunk or DEFAULT_CHUNK if chunk is None else chunk,
+        chunk=own_chunk or usual_chunk if chunk is None else chunk,
         speculative=_speculative(name, flags, model) if speculative is None else speculative,
     )
     limits = (("tp", 1, 64), ("chunk", 1, MAX_TOKENS), ("speculative", 0, 1024))

@@ -67,8 +67,11 @@ class Pasted:
         self.folder = source.folder
         self._understood = False
         self._read(source.text, source.origin, 0)
-        if not self._understood and any(statements(source.text, source.origin)):
-            raise InputError(f"{source.origin}: found no NAME=VALUE and no serve command")
+        if not self._understood:
+            nothing = f"{source.origin}: found no NAME=VALUE and no serve command"
+            if any(statements(source.text, source.origin)):
+                raise InputError(nothing)
+            self.notes.append(nothing)
         if served:
             self.folder = folder
 

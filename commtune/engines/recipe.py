@@ -115,7 +115,10 @@ class Recipe:
 
 def read_recipe(path: Path, environ: Mapping[str, str] = os.environ) -> Recipe:
     """`environ` supplies the values of `$NAME` that the file does not set."""
-    return join_recipes([Source.file(path)], environ)
+    recipe = join_recipes([Source.file(path)], environ)
+    if recipe.notes and not (recipe.argv or recipe.unset or recipe._private.env):
+        raise InputError(recipe.notes[-1])  # the defaults would pass for the user's baseline
+    return recipe
 
 
 def recipe_from_argv(argv: Sequence[str], environ: Mapping[str, str] = os.environ) -> Recipe:

@@ -91,7 +91,10 @@ def _vllm(deployment: Deployment, query: int) -> list[int]:
     if str(config.get("cudagraph_mode", "none" if level == "0" else "")).lower() in ("none", "0"):
         return []
     requests = flags.count("--max-num-seqs") or 1024
-    if listed := _counts("the graph sizes", config.get("decode_cudagraph_capture_request_sizes")):
+    listed = _counts("the graph sizes", config.get("decode_cudagraph_capture_request_sizes"))
+    for most in _counts("the largest graph", config.get("max_decode_cudagraph_capture_requests")):
+        listed = listed or _vllm_decode_grid(min(most, requests))
+    if listed:
         return [count * query for count in listed if count <= requests]
     sizes = _counts("the graph sizes", flags.values("--cudagraph-capture-sizes"))
     sizes = sizes or _counts("cudagraph_capture_sizes", config.get("cudagraph_capture_sizes"))
@@ -110,6 +113,15 @@ def _vllm(deployment: Deployment, query: int) -> list[int]:
     # A decode graph holds whole requests, so each size is rounded up to a multiple of the query.
     whole = {-(-size // query) for size in sizes if -(-size // query) * query <= max(sizes)}
     return sorted({min(count, requests) * query for count in whole})
+
+
+def _vllm_decode_grid(most: int) -> list[int]:
+    """Request counts whose spacing, a power of two, grows as the count to the power of 2/3."""
+    counts = [1]
+    while counts[-1] < most:
+        stride = 1 << max(int(0.65 * counts[-1] ** (2 / 3)).bit_length() - 1, 0)
+        counts.append(min((counts[-1] // stride + 1) * stride, most))
+    return counts
 
 
 def _sglang(deployment: Deployment, listed: list[int]) -> list[int]:

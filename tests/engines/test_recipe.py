@@ -141,6 +141,12 @@ def test_variables_that_may_not_reach_the_server_are_noted():
     assert not parse(f"export {QR}=INT4\ndocker run -e {QR} i vllm serve m").notes
 
 
+def test_an_empty_file_is_not_a_baseline(tmp_path):
+    (tmp_path / "r").write_text("# nothing\n")
+    with pytest.raises(InputError, match="found no"):
+        read_recipe(tmp_path / "r")
+
+
 def test_overlap_settings():
     recipe = parse("SGLANG_ROCM_USE_MULTI_STREAM=1 sglang serve --enable-two-batch-overlap")
     assert recipe.overlap == ("--enable-two-batch-overlap", "SGLANG_ROCM_USE_MULTI_STREAM")

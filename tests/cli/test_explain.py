@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from commtune.cli.main import build_app
+from commtune.engines import rules
+from commtune.errors import InputError
+
+QR = "VLLM_ROCM_QUICK_REDUCE_"
+
+
+def explain(*args):
+    command = ["explain", "--gpu", "MI300X", *map(str, args)]
+    return CliRunner().invoke(build_app(), command, catch_exceptions=False).stdout
+
+
+def test_a_codec_threshold_below_the_minimum_changes_nothing(commtune):
+    env = ["QUANTIZATION=INT4", "CAST_BF16_TO_FP16=0", "QUANTIZATION_MIN_SIZE_KB=256"]
+    args = ["--engine", "vllm", "--gpu", "gfx942", "--tp", 4, "--bytes", 1572864, "--json"]
+    answer = json.loads(commtune("explain", *args, *(f"--env={QR}{pair}" for pair in env)).stdout)
+    (route,), (dead,) = answer["routes"], answer["dead"]
+    assert (route["bytes"], route["backend"]) == (1572864, "custom")
+    assert dead["name"] == QR + "QUANTIZATION_MIN_SIZE_KB"
+    assert "256 changes nothing" in dead["why"]
+
+
+def test_a_recipe_supplies_the_engine_the_model_and_the_sizes(tmp_path):
+    (tmp_path / "config.json").write_text('{"hidden_size": 7168, "num_hidden_layers": 61}')
+    (tmp_path / "serve.sh").write_text(
+        f"export VLLM_ROCM_USE_AITER=1 {QR}QUANTIZATION=INT6\n"
+        f"vllm serve {tmp_path} -tp 8 --max-num-batched-tokens 2048 --api-key key-of-mine-1"
+    )
+    text = explain("--env-file", tmp_path / "serve.sh")
+    assert "TP8" in text and "qr_int6 from 4 MiB (293 tokens)" in text and "key-of" not in text
+    routes = json.loads(explain("--recipe", tmp_path / "serve.sh", "--concurrency", 300, "--json"))
+    decode, *_, chunk = routes["routes"]
+    assert (decode["tokens"], decode["backend"], chunk["tokens"]) == (304, "qr_int6", 2048)
+    assert decode["before_norm"]["backend"] == "custom"
+
+
+@pytest.mark.parametrize(
+    ("args", "backend"),
+    [
+        (["--env", f"export A=1 {QR}QUANTIZATION=INT4"], "qr_int4"),
+        (["--env", f"docker run -e {QR}QUANTIZATION=FP image"], "qr_fp"),
+        (["-e", f"{QR}QUANTIZATION=INT4", "--", "--disable-custom-all-reduce"], "rccl"),
+        (["--", f"{QR}QUANTIZATION=INT6", "vllm", "serve", "/m", "-tp", "2"], "qr_int6"),
+    ],
+)
+def test_pasted_lines_and_server_flags(args, backend):
+    answer = json.loads(explain("--engine", "vllm", "--bytes", "4M", "--json", *args))
+    assert answer["routes"][0]["backend"] == backend
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "name the engine"),
+        (["--engine", "vlm"], "did you mean vllm"),
+        (["--engine", "vllm", "--tp", "0"], "tp must be"),
+        (["--engine", "vllm", "--bytes", "0"], "above 0"),
+        (["--engine", "vllm", "--engine-version", "new"], "not a version"),
+        (["--engine", "vllm", "--env", "NAME"], "NAME=VALUE"),
+        (["--engine", "sglang", "--", "vllm", "serve", "/m"], "recipe starts vllm"),
+        (["--engine", "sglang", "--model", "8x1", "--", "--attn-dp-size=2"], "DP attention"),
+    ],
+)
+def test_bad_input(args, message):
+    with pytest.raises(InputError, match=message):
+        explain(*args)
+
+
+def test_it_loads_no_heavy_library():
+    args = ["explain", "--engine", "vllm", "--gpu", "mi355x", "--model", "8192x80"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "commtune", *args],
+        capture_output=True,
+        text=True,
+    )
+    loaded = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert not loaded & {"numpy", "pandas", "optuna", "ray", "huggingface_hub"}
+
+
+def test_the_manual_lists_every_variable():
+    manual = (Path(__file__).parents[2] / "docs" / "explain.md").read_text(encoding="utf-8")
+    for variable in rules.variables().values():
+        assert f"| `{variable.name}` | {variable.values} |" in manual
+        assert variable.effect in manual
