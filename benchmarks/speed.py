@@ -68,7 +68,7 @@ def small_commands(folder):
 
 
 def large_log(folder, table):
-    line = "host:7:7 [0] NCCL INFO AllReduce: 4096 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}\n"
+    line = "h:7:7 NCCL INFO AllReduce: 4096 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}\n"
     lines = table.splitlines(keepends=True)
     filler = line * (100_000_000 // len(line) // len(lines))
     (folder / "large.log").write_text(filler.join(lines) + filler)

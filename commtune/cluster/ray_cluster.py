@@ -1,10 +1,10 @@
 """Ray: joining the user's cluster or starting a private one, and one actor for each node."""
 
 import logging
+import math
 import os
 import signal
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +15,10 @@ from typing import Any
 from commtune.cluster.node import Call
 from commtune.cluster.worker import Worker
 from commtune.errors import CommtuneError, RunError
+from commtune.files import writing
+from commtune.node import agent
+from commtune.node.launch import IDLE, Command
+from commtune.node.shell import Access, Shell
 
 # The engines' communicators need every GPU visible, as the node's owner left them.
 KEEP_DEVICES = {
@@ -51,20 +55,25 @@ def private_ray() -> Iterator[None]:
     constants = sys.modules.get("ray._private.ray_constants")
     if constants and constants.ENABLE_RAY_CLUSTER:
         raise RunError("Ray is already imported, so a private one cannot be kept on loopback")
-    # A short path: those of Ray's sockets are limited to 107 bytes.
-    with (
-        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home,
-        _environment(private_environment(Path(home))),
-        _connected(
-            "local",
-            include_dashboard=False,
-            num_cpus=0,
-            num_gpus=0,
-            object_store_memory=256 << 20,
-            _temp_dir=home,
-        ),
-    ):
-        yield
+    # Some of Ray's processes outlive a killed driver by a minute. So they carry the marker of an
+    # idle launch, whose agent ends them and removes their folder however this process ends.
+    shell = Shell(Access(), "ray")
+    token = shell.new_token()
+    home = agent.scratch_of(token)
+    with writing(home):
+        home.mkdir(mode=0o700)
+        env = {**private_environment(home), agent.MARKER: token, "SPT_NOENV": "1"}
+    keeper = shell.start(Command(IDLE, deadline_s=math.inf, grace_s=3 * agent.GRACE_S), token)
+    options = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": 256 << 20}
+    try:
+        with (
+            _environment(env),
+            _connected("local", include_dashboard=False, _temp_dir=str(home), **options),
+        ):
+            yield
+    finally:
+        keeper.stop()
+        keeper.answer.result()
 
 
 @contextmanager

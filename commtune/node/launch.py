@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 SCRATCH = "{scratch}"
 # Likewise, stands for the name that marks the processes of the launch.
 TOKEN = "{token}"
+# A command that only keeps its launch open, until it is stopped.
+IDLE = ("sleep", "2147483647")
 
 # Variables to set; None means that the variable must be absent.
 Env = Mapping[str, str | None]

@@ -1,6 +1,7 @@
 """RCCL's and NCCL's log, which says what was read and what really ran."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -50,6 +51,7 @@ class RcclLog:
     read: set[str] = field(default_factory=set)  # knobs that were read, and not then dropped
     loaded: Loaded | None = None
     rules: list[Rule] = field(default_factory=list)
+    even: bool = True  # whether all the ranks of the process loaded the same rules
     decisions: dict[tuple[str, int, bool], Ran] = field(default_factory=dict)
 
     def ran(self, collective: str, ranks: int, size: int) -> Ran | None:
@@ -62,11 +64,14 @@ class RcclLog:
 
 def read_log(text: str) -> RcclLog:
     log = RcclLog(read=set(_READ.findall(text)) - set(_DROPPED.findall(text)))
-    if loaded := _LOADED.search(text):
-        log.loaded = Loaded(loaded[1], int(loaded[2]), loaded[3].strip())
+    if loads := _LOADED.findall(text):
+        tuner, count, path = loads[0]
+        log.loaded = Loaded(tuner, int(count), path.strip())
+        logged = Counter(_RULE.findall(text))
+        log.even = len(set(loads)) == 1 and not any(n % len(loads) for n in logged.values())
         log.rules = [
             Rule(name, int(low), int(high), algo, proto, *map(int, numbers))
-            for name, low, high, algo, proto, *numbers in _RULE.findall(text, 0, loaded.start())
+            for name, low, high, algo, proto, *numbers in logged
         ]
     for name, size, algo, proto, low, high in dict.fromkeys(_DECISION.findall(text)):
         channels = int(high) - int(low) + 1 if high else 0

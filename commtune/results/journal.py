@@ -12,7 +12,7 @@ from commtune.files import writing
 
 JOURNAL = "journal.jsonl"
 
-# `disturbed` is a launch that says nothing about its request: another job came, or time ran out.
+# `disturbed` is a launch that says nothing about its request: it is made again.
 Status = Literal["ok", "wrong", "failed", "disturbed"]
 
 

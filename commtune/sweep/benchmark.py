@@ -174,6 +174,10 @@ class Benchmark:
                     | {"time_us": row.time_us, "wrong": row.wrong}
                     | {"algo": algo, "proto": proto, "channels": channels}
                 )
+        if not all(log.even for log in logs):
+            # The tuners split their file with strtok, so threads that load it at once can garble
+            # it. Ranks that then disagree may hang, which is no fault of the rules.
+            return Reading("disturbed", "the ranks of one process loaded different rules")
         if any(row.wrong for row in rows):
             return Reading("wrong", problem or "wrong values", samples)
         if problem:

@@ -23,7 +23,7 @@ from commtune.cluster.worker import SETTLE_S
 from commtune.config.settings import Settings
 from commtune.errors import RunError
 from commtune.node.facts import differences, digest
-from commtune.node.launch import Command, Output
+from commtune.node.launch import IDLE, Command, Output
 from commtune.results import journal
 from commtune.results.bundle import Source
 from commtune.results.findings import Figure, Findings, NodeVerdict
@@ -32,7 +32,7 @@ from commtune.results.launches import save_launch
 from commtune.sweep.budget import Budget, OutOfTime
 
 FAILURES_IN_A_ROW = 3
-DISTURBANCES = 3
+DISTURBANCES = 5
 # In a failed reading's details: the node is to blame, and not the settings under test.
 NODE_AT_FAULT = "node_at_fault"
 
@@ -200,12 +200,13 @@ class Session:
     ) -> list[Record]:
         for _ in range(DISTURBANCES):
             records, busy = self._launch_once(parts, peers)
-            if not busy:
+            disturbed = [record for record in records if record.status == "disturbed"]
+            if not disturbed:
                 return records
             for node in busy:
                 if reasons := node.busy(min(self._settings.busy_wait, self.budget.left)):
                     raise NodeFailure(node.name, busy_reason(reasons))
-        raise NodeFailure(busy[0].name, busy_reason(["it keeps coming back"]))
+        raise NodeFailure(disturbed[0].node, f"{DISTURBANCES} times over, {disturbed[0].reason}")
 
     def _launch_once(
         self, parts: Sequence[tuple[Node, Request]], peers: Sequence[Node]
@@ -220,7 +221,7 @@ class Session:
             return [dataclasses.replace(c, deadline_s=min(c.deadline_s, left)) for c in commands]
 
         # A peer holds the first command's files at the same path, and ends the ranks left there.
-        holder = dataclasses.replace(parts[0][1].command, argv=("sleep", "2147483647"), gpus=())
+        holder = dataclasses.replace(parts[0][1].command, argv=IDLE, gpus=())
         with ExitStack() as stack:
             holders = [stack.enter_context(peer.started(holder, token)) for peer in peers]
             ran = in_parallel(lambda node: node.run(commands_of(node), token), nodes)
@@ -241,15 +242,13 @@ class Session:
                 reading = Reading("disturbed", "the time limit came first")
             elif change := self._software_change(node, reading):
                 reading, changed = Reading("disturbed", change), NodeFailure(node.name, change)
-            elif request.baseline and not reading.ok:
+            elif request.baseline and reading.status in ("failed", "wrong"):
                 reading = dataclasses.replace(reading, details={NODE_AT_FAULT: True})
             entries.append((node, request.key, request.asked, reading, output.seconds))
             raw.append((node.name, request.command, output))
         records = self._store(entries, raw)
         if changed:
             raise changed
-        if not busy and any(record.status == "disturbed" for record in records):
-            self.budget.spend()
         return records, busy
 
     def _software_change(self, node: Node, reading: Reading) -> str:

@@ -97,6 +97,19 @@ def test_a_knob_that_was_dropped_was_not_read():
     assert log.read == {"NCCL_BUFFSIZE"}
 
 
+@pytest.mark.parametrize(("second", "even"), [([4, 8], True), ([4], False), ([4, 1], False)])
+def test_threads_that_load_different_rules_are_noticed(second, even):
+    def load(channels):
+        rule = "Loaded config: allreduce [0-{0}] ring/ll channels={0} nodes=1 ranks=2"
+        lines = [
+            *map(rule.format, channels),
+            f"Loaded {len(channels)} tuning configurations from f",
+        ]
+        return "".join(f"{START}TUNER/ExamplePlugin: {line}\n" for line in lines)
+
+    assert read_log(load([4, 8]) + load(second)).even == even
+
+
 def test_the_banner_names_the_loaded_library():
     banner = "RCCL version : 2.27.7-HEAD:29e1567\nROCm version : 7.2.4.0-93\nLibrccl path : /l/r.so"
     assert read_banner(banner) == {

@@ -1,0 +1,113 @@
+#!/bin/bash
+#SBATCH --job-name=commtune
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=30
+#
+# A commtune sweep on every node of a Slurm job. Its arguments are those of `commtune sweep`:
+#
+#     sbatch --nodes=8 commtune.sbatch new-node --out runs/rack
+#
+# Every node must see this Python, with commtune in it.
+python=${COMMTUNE_PYTHON:-python3}
+
+RESERVE_S=90 # of the job's time, for the last launch to end and the results to be written
+JOIN_S=300
+
+# Slurm may put one list of GPUs in three variables. HIP would apply it a second time to what ROCr
+# has left, and Ray refuses ROCr's variable unless HIP's is set too.
+settle_gpu_filters() {
+  local listed=${ROCR_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-}}
+  gpus=${SLURM_GPUS_ON_NODE:-8}
+  [[ -n $listed ]] && gpus=$(tr , '\n' <<<"$listed" | wc -l)
+  if [[ -n ${ROCR_VISIBLE_DEVICES:-} ]]; then
+    HIP_VISIBLE_DEVICES=$(seq -s , 0 $((gpus - 1)))
+    export HIP_VISIBLE_DEVICES
+    unset CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+  fi
+}
+
+# Benchmarks start steps of their own, through srun or mpirun, which would take on this one's shape.
+forget_step() {
+  unset "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" "${!SLURM_GPU_BIND@}" "${!SLURM_TRES_@}"
+  unset "${!SLURM_NTASKS@}" SLURM_NPROCS SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK
+  unset SLURM_DISTRIBUTION SLURM_MPI_TYPE SLURM_GPUS_PER_TASK SLURM_HINT
+  export SLURM_OVERLAP=1 SLURM_EXPORT_ENV=ALL
+}
+
+ray_start() {
+  "$python" -m ray.scripts.scripts start --block --num-cpus=0 --disable-usage-stats \
+    --object-store-memory=$((256 << 20)) "$@" >/dev/null
+}
+
+worker() {
+  settle_gpu_filters
+  forget_step
+  trap 'rm -rf "$RAY_TMPDIR"' EXIT
+  mkdir -p -m 700 "$RAY_TMPDIR"
+  ray_start --address="$1" --num-gpus="$gpus"
+}
+
+# The head takes no GPUs, so that it alone can have a home of its own. With this file there, it
+# does not ask cloud metadata addresses where it is running.
+head_node() {
+  echo '{}' >"$RAY_TMPDIR/ray_bootstrap_config.yaml"
+  PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} HOME=$RAY_TMPDIR ray_start --head \
+    --node-ip-address="${1%:*}" --port="${1##*:}" --num-gpus=0 --include-dashboard=false \
+    --temp-dir="$RAY_TMPDIR"
+}
+
+wait_for_workers() {
+  timeout $JOIN_S "$python" - "$1" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
+import sys, time, ray
+ray.init(address=sys.argv[1], logging_level="ERROR")
+while sum(n["Alive"] and "GPU" in n["Resources"] for n in ray.nodes()) < int(sys.argv[2]):
+    time.sleep(0.5)
+PYTHON
+}
+
+start_ray() {
+  local step=(srun --overlap --whole --cpu-bind=none --mpi=none --ntasks-per-node=1) ip
+  # This node's address as another node sees it, which its host name need not resolve to.
+  ip=$("${step[@]}" -N1 -n1 --exclude="$SLURMD_NODENAME" printenv SLURM_LAUNCH_NODE_IPADDR) || exit
+  address=$ip:$((20000 + SLURM_JOB_ID % 10000))
+
+  # A short path, for Ray's sockets. The token keeps other users of these nodes out.
+  RAY_TMPDIR=$(mktemp -d /tmp/commtune-ray.XXXXXX) || exit
+  RAY_AUTH_TOKEN=$("$python" -c 'import secrets; print(secrets.token_hex())') || exit
+  export RAY_TMPDIR RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 python
+  export RAY_EXPERIMENTAL_NOSET_{HIP,ROCR,CUDA}_VISIBLE_DEVICES=1
+  export -f settle_gpu_filters forget_step ray_start worker
+
+  trap 'rm -rf "$RAY_TMPDIR"' EXIT # Slurm ends the processes with the job
+  head_node "$address" &
+  # A node that is lost does not take the others' workers with it.
+  "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --no-kill --wait=0 \
+    --kill-on-bad-exit=0 bash -c 'worker "$1"' worker "$address" &
+  if ! wait_for_workers "$address"; then
+    echo "error: not every node joined Ray at $address within $JOIN_S s" >&2
+    exit 1
+  fi
+}
+
+main() {
+  local options=() end left
+  settle_gpu_filters
+  forget_step
+  if ((${SLURM_JOB_NUM_NODES:?submit this script with sbatch} > 1)); then
+    start_ray
+    options+=(--ray "$address")
+  fi
+  end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)
+  if [[ $end =~ ^[0-9]+$ ]]; then
+    left=$((end - $(date +%s) - RESERVE_S))
+    options+=(--time-limit "$((left > 1 ? left : 1))s")
+  fi
+  trap : TERM # the sweep gets it too, and writes what it has
+  echo "commtune sweep ${options[*]}"
+  "$python" -m commtune sweep "${options[@]}" "$@"
+}
+
+if [[ ${BASH_SOURCE[0]} == "$0" ]]; then
+  main "$@"
+fi
