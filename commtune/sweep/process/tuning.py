@@ -1,0 +1,215 @@
+"""Search process-wide knobs, a setting per launch, and confirm the best against the default."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+
+from commtune.cluster.connect import in_parallel
+from commtune.cluster.node import Node, NodeFailure
+from commtune.results.bundle import Bundle, read_knobs
+from commtune.results.journal import Record
+from commtune.search.compare import Claim, Comparison, Measure, combine, confirm
+from commtune.search.knobs import KnobSearch
+from commtune.sweep.budget import OutOfTime
+from commtune.sweep.process.workload import Setting, Workload, spelled
+from commtune.sweep.session import Session
+
+OVERALL = "overall"  # the weighted score, which is what a winner must improve
+CLAIM = Claim("tuned", "default", (OVERALL,))
+# A smaller gain in one launch is not worth a confirmation.
+LEAST_GAIN = 0.01
+# In one launch, a smaller loss in a metric may be noise.
+NOTICEABLE = 0.04
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One launch."""
+
+    setting: Setting
+    records: Sequence[Record]
+    values: Mapping[str, float]  # of each metric, in its own unit; empty if it failed
+    failure: str = ""
+
+
+@dataclass
+class Outcome:
+    scope: str
+    default: Trial
+    trials: list[tuple[Trial, float | None]] = field(default_factory=list)  # with their scores
+    importance: dict[str, float] = field(default_factory=dict)
+    winner: Setting = field(default_factory=dict)
+    comparison: Comparison | None = None  # of the winner against the default
+    dropped: list[str] = field(default_factory=list)
+    finished: bool = False
+
+
+class Bench:
+    """A workload on like nodes, which form teams of as many as one launch takes."""
+
+    def __init__(self, session: Session, nodes: Sequence[Node], workload: Workload) -> None:
+        size = workload.team
+        if len(nodes) < size:
+            reason = f"a launch spans {size} like nodes, and there are {len(nodes)}"
+            raise NodeFailure(nodes[0].name, f"{reason}; give --ray a cluster that has them")
+        self.session, self.workload = session, workload
+        self.teams = [nodes[at : at + size] for at in range(0, len(nodes) - size + 1, size)]
+
+    def launch(self, name: str, setting: Setting, team: int = 0) -> Trial:
+        parts = self.workload.parts(self.teams[team], f"{self.workload.name}/{name}", setting)
+        own = {"setting": dict(setting)}
+        requests = [
+            (node, dataclasses.replace(r, asked=r.asked | own, baseline=not setting))
+            for node, r in parts
+        ]
+        return self.read(setting, self.session.launch(requests))
+
+    def earlier(self, name: str, setting: Setting) -> Trial | None:
+        """The same launch on any team, which a resume with other nodes need not repeat."""
+        key = f"{self.workload.name}/{name}"
+        records = self.session.history(self.teams[0][0], key)
+        same = [r for r in records if r.key == key and r.asked["setting"] == setting]
+        whole = [record for record in same if record.launch == same[0].launch]
+        return self.read(setting, whole) if whole else None
+
+    def costs(self, trial: Trial) -> dict[str, float]:
+        metrics = self.workload.metrics
+        costs = {name: metrics[name].cost(value) for name, value in trial.values.items()}
+        return costs | {OVERALL: combine(costs, {name: m.weight for name, m in metrics.items()})}
+
+    def arms(self, name: str, setting: Setting) -> Measure:
+        """`tuned` and `default`, on one team."""
+
+        def measure(arm: str, index: int) -> dict[str, float] | None:
+            trial = self.launch(f"{name}/{arm}/{index}", setting if arm == CLAIM.arm else {})
+            return None if trial.failure else self.costs(trial)
+
+        return measure
+
+    def read(self, setting: Setting, records: Sequence[Record]) -> Trial:
+        values = {
+            sample["metric"]: sample["value"]
+            for record in records
+            for sample in record.samples
+            if sample.get("metric") in self.workload.metrics and 0 < sample["value"] < math.inf
+        }
+        failures = [record.reason or record.status for record in records if not record.ok]
+        failures += [f"no value for {name}" for name in self.workload.metrics if name not in values]
+        return Trial(setting, records, {} if failures else values, next(iter(failures), ""))
+
+
+def tune(session: Session, nodes: Sequence[Node], workload: Workload, trials: int) -> Outcome:
+    """Raises OutOfTime only if not even the default was measured."""
+    bench = Bench(session, nodes, workload)
+    teams = range(min(len(bench.teams), max(trials, 1)))
+    defaults = in_parallel(lambda team: bench.launch("default", {}, team), teams)
+    for trial in defaults:
+        if trial.failure:
+            raise NodeFailure(trial.records[0].node, f"the default settings fail: {trial.failure}")
+    outcome = Outcome(f"{session.label(nodes[0])}-{workload.name}"[:120], defaults[0])
+    try:
+        ranked, whole = _search(bench, defaults, trials, outcome)
+        _confirm(bench, workload.shortlist(ranked), outcome)
+    except OutOfTime:
+        return outcome
+    outcome.finished = whole or bool(outcome.winner)
+    return outcome
+
+
+def setting_of(bundle: Bundle) -> Setting:
+    """As it was searched. A workload may have exported it in other terms."""
+    setting: Setting = (bundle.model_extra or {}).get("setting", bundle.env)
+    return setting
+
+
+def _search(
+    bench: Bench, defaults: Sequence[Trial], trials: int, outcome: Outcome
+) -> tuple[list[tuple[Setting, float]], bool]:
+    """The settings that look like gains, best first; and whether time allowed the whole search."""
+    session, workload = bench.session, bench.workload
+    space = {
+        name: list(dict.fromkeys([workload.baseline.get(name), *knob.values]))
+        for name, knob in workload.knobs.items()
+    }
+    bundles = read_knobs(session.earlier).bundles if session.earlier else []
+    start = [
+        workload.whole(setting_of(b)) for b in bundles if b.scope.endswith(f"-{workload.name}")
+    ]
+    study = session.folder / f"optuna-{outcome.scope}.log"
+    search = KnobSearch(space, session.seed, study, workload.name, start, workload.allowed)
+    search.tell(workload.whole({}), 1.0)
+    grid = _grid(workload, space, trials, session.seed)
+    whole = True
+    try:
+        while count := min(len(defaults), trials - len(outcome.trials)):
+            done = len(outcome.trials)
+            asked = search.ask(count) if grid is None else grid[done : done + count]
+            if not asked or not (whole := session.budget.affords(1 + 2 * workload.looks[0])):
+                break
+            for trial in _round(bench, [workload.changes(setting) for setting in asked]):
+                score = _score(bench, trial)
+                outcome.trials.append((trial, score))
+                search.tell(workload.whole(trial.setting), score)
+    finally:
+        search.save()
+    outcome.importance = search.importance()
+    scored = [(trial.setting, score) for trial, score in outcome.trials if score is not None]
+    ranked = sorted((pair for pair in scored if pair[1] < 1 - LEAST_GAIN), key=lambda pair: pair[1])
+    # The model's best leaves out the knobs that did nothing for the best launch.
+    if ranked and (plain := workload.changes(search.best() or {})):
+        score = next((score for setting, score in scored if setting == plain), ranked[0][1])
+        ranked = [(plain, score), *(pair for pair in ranked if pair[0] != plain)]
+    return ranked, whole
+
+
+def _grid(
+    workload: Workload, space: Mapping[str, Sequence[str | None]], trials: int, seed: int
+) -> list[Setting] | None:
+    """Every setting, if the trials cover them; shuffled, so that drift is not taken for a trend."""
+    if math.prod(map(len, space.values())) - 1 > trials:
+        return None
+    wholes = [dict(zip(space, values, strict=True)) for values in product(*space.values())]
+    grid: list[Setting] = [whole for whole in wholes[1:] if workload.allowed(whole)]
+    random.Random(seed).shuffle(grid)
+    return grid
+
+
+def _round(bench: Bench, settings: Sequence[Setting]) -> list[Trial]:
+    def launch(team: int) -> Trial:
+        setting = settings[team]
+        return bench.earlier("search", setting) or bench.launch("search", setting, team)
+
+    return in_parallel(launch, range(len(settings)))
+
+
+def _score(bench: Bench, trial: Trial) -> float | None:
+    """Over the same team's default. A metric that loses counts extra: it would bar the export."""
+    if trial.failure:
+        return None
+    key, node = f"{bench.workload.name}/default", trial.records[0].node
+    own = [r for r in bench.session.records if r.key == key and r.ok]
+    launch = next((r.launch for r in reversed(own) if r.node == node), own[-1].launch)
+    default = bench.costs(bench.read({}, [r for r in own if r.launch == launch]))
+    ratios = {name: cost / default[name] for name, cost in bench.costs(trial).items()}
+    overall = ratios.pop(OVERALL)
+    return overall * max(1.0, max(ratios.values()) / (1 + NOTICEABLE))
+
+
+def _confirm(bench: Bench, shortlist: Sequence[Setting], outcome: Outcome) -> None:
+    workload = bench.workload
+    for setting in [setting for setting in shortlist if setting][: workload.finalists]:
+        name = f"confirm/{len(outcome.dropped)}"
+        seed = random.Random(f"{bench.session.seed}/{name}").getrandbits(32)
+        result = confirm(bench.arms(name, setting), [CLAIM], seed, looks=workload.looks)[CLAIM]
+        harmed = [point for point in (*result.worse, *result.undecided) if point != OVERALL]
+        if OVERALL in result.better and not harmed:
+            outcome.winner, outcome.comparison = setting, result
+            return
+        problem = f"{harmed[0]} got worse" if harmed else "no gain was confirmed"
+        problem = "a launch failed or gave wrong values" if result.failed else problem
+        outcome.dropped.append(f"{spelled(setting)} looked better and was dropped: {problem}.")
+        if not (result.failed or harmed):
+            return
