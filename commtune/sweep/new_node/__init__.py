@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from commtune.cluster.connect import in_parallel
-from commtune.cluster.node import Node, NodeFailure
+from commtune.cluster.node import Node
 from commtune.errors import InputError
 from commtune.node.facts import differences
-from commtune.programs import perf
-from commtune.programs.launcher import Launcher
 from commtune.results.bundle import Bundle
 from commtune.results.findings import Findings
-from commtune.sweep.benchmark import Benchmark, find_benchmark
+from commtune.sweep.benchmark import planned_benchmark
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step, kind_named
 from commtune.sweep.new_node import measures
@@ -32,11 +30,8 @@ def plan(node: Node, settings: Settings) -> list[Step]:
     steps = [Step("Measure each GPU's HBM rate and launch cost", 1, floors, seconds_each=20)]
     if node.gpu_count == 1:
         return steps
-    try:
-        benchmark = find_benchmark(None, node, settings)
-    except NodeFailure:
-        binaries = {"all_reduce": "all_reduce_perf"}
-        benchmark = Benchmark(settings, binaries, perf.USUAL_OPTIONS, Launcher("openmpi", "mpirun"))
+    benchmark, missing = planned_benchmark(node, settings)
+    steps += missing
 
     def step(what: str, launches: int, job: Job) -> Step:
         return Step(what, launches, job.request(benchmark, node, "plan").command)

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from commtune.cluster.node import Node
 from commtune.config import settings
-from commtune.config.fields import DISTINCT, LISTED, Count, LocalPath, choose, one_of
+from commtune.config.fields import DISTINCT, LISTED, LocalPath, Ranks, one_of
 from commtune.config.settings import Layer, build, file_layer
 from commtune.sweep.benchmark import BenchmarkSettings
 from commtune.sweep.kinds import kind_named
@@ -18,8 +18,6 @@ RCCL, OVERLAP, TP4 = "rccl", "overlap", "tp4-decode"
 _RCCL_RULES_ONLY = {"ranks": [8, 4], "knobs": {}}
 _PASSED_ON = ("tuner", "model", "engine", "recipe")
 
-_Ranks = Annotated[Count, AfterValidator(lambda ranks: int(choose(ranks, ("2", "4", "8"))))]
-
 
 class Settings(BenchmarkSettings):
     health_only: bool = False
@@ -28,7 +26,7 @@ class Settings(BenchmarkSettings):
     """How far below the median of its peers a GPU's or a link's rate may be."""
     collectives: Annotated[list[Collective], LISTED, DISTINCT] = []
     """Those whose latency floor and peak are measured."""
-    ranks: Annotated[list[_Ranks], LISTED, DISTINCT] = []
+    ranks: Annotated[list[Ranks], LISTED, DISTINCT] = []
     """At these rank counts."""
     tune: Annotated[list[Annotated[str, one_of(RCCL, OVERLAP)]], LISTED, DISTINCT] = []
     """The sweeps that follow on healthy nodes: `rccl`, `overlap`."""
@@ -70,9 +68,8 @@ class Settings(BenchmarkSettings):
         shared = {*BenchmarkSettings.model_fields, *_PASSED_ON} - {"kind"}
         given = self.model_dump(include=shared & model.model_fields.keys(), exclude_defaults=True)
         own: dict[str, Any] = dict(_RCCL_RULES_ONLY) if name == RCCL else {}
-        if gpus < 8 and name != TP4:
-            fitting = 4 if gpus >= 4 else 2
-            own["ranks"] = [fitting] if name == RCCL else fitting
+        if name == RCCL and gpus < 8:
+            own["ranks"] = [4 if gpus >= 4 else 2]
         key = name.replace("-", "_")
         layers = [Layer("new-node", {**own, **given}), Layer(key, getattr(self, key))]
         return build(model, [file_layer(name), *layers])

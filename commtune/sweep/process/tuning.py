@@ -161,7 +161,8 @@ def _search(
     # The model's best leaves out the knobs that did nothing for the best launch.
     if ranked and (plain := workload.changes(search.best() or {})):
         score = next((score for setting, score in scored if setting == plain), ranked[0][1])
-        ranked = [(plain, score), *(pair for pair in ranked if pair[0] != plain)]
+        if score < 1 - LEAST_GAIN:
+            ranked = [(plain, score), *(pair for pair in ranked if pair[0] != plain)]
     return ranked, whole
 
 

@@ -1,0 +1,58 @@
+"""Stands in for the overlap probe. The effect of the queues is invented."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from commtune.simulate.curves import modelled_time
+from commtune.simulate.machine import SimulatedNode
+
+DEFAULT_QUEUES = 4
+# The share of the communication that is hidden, by queues. Five streams gain nothing from more.
+HIDDEN = {1: 0.0, 2: 0.35, 3: 0.5, 4: 0.6}
+MOST_HIDDEN = 0.85
+FLOPS_PER_US = 6e8
+
+
+def step_times(node: SimulatedNode, spec: dict[str, Any], queues: int) -> dict[str, float]:
+    """True times, without noise."""
+
+    def parts(tokens: int) -> tuple[float, float]:
+        size, calls = tokens * spec["hidden"], 2 * spec["layers"]  # half the tokens, two bytes each
+        ran = ("ring", "simple", 112)
+        communication = calls * modelled_time(node, "all_reduce", max(spec["ranks"], 2), size, ran)
+        return communication, calls * (40 + 1.25 * tokens * spec["hidden"] ** 2 / FLOPS_PER_US)
+
+    communication, compute = parts(spec["tokens"])
+    hidden = HIDDEN.get(queues, MOST_HIDDEN) * min(communication, compute)
+    crowding = 1 + 0.002 * max(0, queues - 6)
+    return {
+        "overlapped_us": (communication + compute - hidden) * crowding,
+        "single_us": communication + compute,
+        "communication_us": communication,
+        "decode_us": sum(parts(spec["decode_tokens"])) * crowding,
+    }
+
+
+def main(arguments: list[str], node: SimulatedNode) -> int:
+    if node.settings["torch_rccl"] == "none":
+        print("ModuleNotFoundError: No module named 'torch'")
+        return 1
+    path = Path(arguments[0])
+    spec = json.loads(path.read_text())
+    node.begin()
+    value = os.environ.get(spec["variable"])
+    seen = [value] * spec["ranks"]
+    if node.faults("lost_variables"):
+        seen[-1] = None
+    times = step_times(node, spec, int(value or DEFAULT_QUEUES))
+    records = [
+        {"kind": "software", "torch": "2.10.0"},
+        {"kind": "variable", "values": seen},
+        {"kind": "step_times", "right": not node.faults("wrong")}
+        | {name: node.noisy(time) for name, time in times.items()},
+        {"kind": "done"},
+    ]
+    path.with_name("records.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    return 0
