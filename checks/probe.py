@@ -89,12 +89,15 @@ def check_activations(request, launch):
     saved.parent.mkdir(exist_ok=True)
     save = f"import sys, torch; torch.save(torch.randn(40, {request.hidden}), sys.argv[1])"
     subprocess.run([*launch["python"], "-c", save, saved], check=True)
-    command = allreduce.command(replace(request, engine="torch", activations=str(saved)), **launch)
+    command = allreduce.command(
+        replace(request, engine="torch", activations=str(saved), overlap_layers=1), **launch
+    )
     result = allreduce.read(SHELL.run(command))
     errors = [row.errors["activations"] for row in result.rows]
     expect(
         len(errors) == 2 and max(errors) < 0.005, f"saved activations: {errors} {result.failure}"
     )
+    expect(result.overlapped_us, f"an overlapped step: {result.overlapped_us} us")
 
 
 def main():

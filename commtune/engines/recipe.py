@@ -80,6 +80,12 @@ class Recipe:
         ]
         return (*(flag for flag in flags if flag in self.options), *streams)
 
+    @property
+    def stored(self) -> list[str]:
+        """The command with its variables, as knobs.json keeps it. Empty without a command."""
+        unset = [word for name in self.unset for word in ("-u", name)]
+        return ["env", *unset, *map("=".join, self.env.items()), *self.argv] if self.argv else []
+
     def merged(self, flags: Flags) -> list[str]:
         """`argv` with a bundle's flags."""
         return self._hide_words(self._merged(flags))

@@ -8,6 +8,7 @@ Spec:
   kernels      [[backend, cast]] to steer the dispatcher to in turn; null to leave it as configured
   inputs       names in numerics.GENERATED, `normal` among them; activations: a file, or null
   error_tokens the points at which every input is tried
+  overlap_layers  above 0, the last point is also timed as a step of two-batch overlap
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numerics
+import overlap
 import ranks
 import torch
 from dispatchers import DISPATCHERS, EPSILON, Dispatcher, Kernel
@@ -179,6 +181,17 @@ class Bench:
         self.rank.barrier()
 
 
+def time_overlap(rank: Rank, engine: Dispatcher) -> None:
+    spec = rank.spec
+    rank.step("overlap")
+    shape = (spec["points"][-1]["tokens"], spec["hidden"], spec["overlap_layers"])
+    layers = overlap.Layers(rank, *shape, engine.all_reduce)
+    if not all(rank.gather(layers.overlap_is_right())):
+        raise RuntimeError("the overlapped step gave other values than a single stream")
+    ranks.repeated(layers.overlapped, overlap.WARM_UP_STEPS)()
+    rank.emit("overlap", time_us=rank.time_us(layers.overlapped, 5))
+
+
 def work(rank: Rank) -> None:
     spec = rank.spec
     like = torch.empty(0, dtype=ranks.DTYPES[spec["dtype"]], device=rank.device)
@@ -205,6 +218,8 @@ def work(rank: Rank) -> None:
             )
     if spec["kernels"] is None:
         bench.mix_sizes()
+    if spec["overlap_layers"]:
+        time_overlap(rank, engine)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from commtune.node.launch import Command, Output
 from commtune.programs import probe
 
-SCRIPTS = ("allreduce.py", "dispatchers.py", "numerics.py")
+SCRIPTS = ("allreduce.py", "dispatchers.py", "numerics.py", "overlap.py")
 INPUTS = ("normal", "outliers", "tiny")
 # No backend can return these in fp16.
 BF16_INPUTS = ("large_values", "large_sums")
@@ -59,6 +59,7 @@ class Request:
     gemma_norm: bool = False
     error_tokens: Sequence[int] = ()
     activations: str | None = None  # a file on the node
+    overlap_layers: int = 0  # also time this many layers of two-batch overlap, at the largest size
     seed: int = 0
     device: str = "gpu"
 
@@ -81,6 +82,7 @@ class Result:
     software: dict[str, str]
     failure: str  # empty if the probe ran to its end
     stopped_in: str  # the backend that it was steered to when it failed, if any
+    overlapped_us: float | None = None
 
 
 def command(request: Request, deadline_s: float = 1200.0, **launch: Any) -> Command:
@@ -110,6 +112,6 @@ def read(output: Output) -> Result:
     ]
     backends = records.last("engine").get("backends", [])
     step = records.last("step").get("name", "")
-    return Result(
-        rows, backends, records.software, records.failure, step if step in backends else ""
-    )
+    stopped_in = step if step in backends else ""
+    overlapped_us = records.last("overlap").get("time_us")
+    return Result(rows, backends, records.software, records.failure, stopped_in, overlapped_us)

@@ -16,6 +16,7 @@ from commtune.engines.routing import Router
 from commtune.programs.allreduce import Kernel
 from commtune.simulate import engines
 from commtune.simulate.machine import SimulatedNode
+from commtune.simulate.programs import overlap
 from commtune.simulate.rccl import LIBRARY, Rccl
 
 EAGER_US = 8.0
@@ -68,8 +69,20 @@ def main(arguments: list[str], node: SimulatedNode) -> int:
                 row |= engines.errors(router, kernel, inputs)
         if row["time_us"]:
             emit("row", tokens=point["tokens"], operation=operation, **kernel._asdict(), **row)
+    if spec["overlap_layers"]:
+        emit("overlap", time_us=node.noisy(_overlapped(node, spec, row["time_us"])))
     emit("done")
     return 0
+
+
+def _overlapped(node: SimulatedNode, spec: dict[str, Any], largest_us: float) -> float:
+    """The overlap stand-in's step, with the engine's all-reduces in place of RCCL's."""
+    layers, queues = spec["overlap_layers"], int(os.environ.get("GPU_MAX_HW_QUEUES") or 4)
+    shape = spec | {"tokens": spec["points"][-1]["tokens"], "decode_tokens": 2, "layers": layers}
+    usual = overlap.step_times(node, shape, queues)
+    compute, communication = usual["single_us"] - usual["communication_us"], layers * largest_us
+    hidden = overlap.HIDDEN.get(queues, overlap.MOST_HIDDEN) * min(compute, communication)
+    return float(compute + communication - hidden)
 
 
 def _deployment(spec: dict[str, Any], node: SimulatedNode) -> Deployment:

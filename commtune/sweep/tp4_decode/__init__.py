@@ -8,7 +8,7 @@ from commtune.sweep import rccl
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.session import Session
-from commtune.sweep.tp4_decode.bench import CURVE_LAUNCHES, Bench
+from commtune.sweep.tp4_decode.bench import CURVE_LAUNCHES, Bench, find_bench
 from commtune.sweep.tp4_decode.bundles import prefix
 from commtune.sweep.tp4_decode.exhibits import measured
 from commtune.sweep.tp4_decode.findings import Presenter
@@ -26,17 +26,13 @@ CURVES_S, ARM_S = 90.0, 40.0
 
 def run(session: Session, settings: Settings) -> Findings:
     found = session.per_group(lambda nodes: tune_group(session, nodes, settings))
-    recipe = settings.baseline
-    if recipe.argv:
-        variables = [f"{name}={value}" for name, value in recipe.env.items()]
-        unset = [word for name in recipe.unset for word in ("-u", name)]
-        found.recipe = ["env", *unset, *variables, *recipe.argv]
+    found.recipe = settings.baseline.stored
     return found
 
 
 def tune_group(session: Session, nodes: list[Node], settings: Settings) -> Findings:
     """The first of like nodes measures for them all."""
-    bench = _bench(nodes[0], settings)
+    bench = find_bench(nodes[0], settings)
     curves = bench.curves(session)
     if not bench.server.present:
         verdict = (
@@ -53,7 +49,7 @@ def tune_group(session: Session, nodes: list[Node], settings: Settings) -> Findi
         return Findings(verdicts=[str(error)]) + measured(bench, curves)
     found = Presenter(session, bench, outcome).findings()
     try:
-        return found + tune_rules(session, nodes, bench, outcome)
+        return found + tune_rules(session, nodes, bench, settings, outcome)
     except OutOfTime:
         return found + Findings(verdicts=["The time limit came before a verdict on RCCL rules."])
 
@@ -83,7 +79,7 @@ def plan(node: Node, settings: Settings) -> list[Step]:
         ),
     ][bench.server.present :]
     if sizes := sizes_to_tune(bases[-1].routes, settings):
-        steps += rccl.plan(node, rccl_settings(bench, sizes))
+        steps += rccl.plan(node, rccl_settings(bench, settings, sizes))
         steps.append(Step("Confirm any rules through the dispatcher", 2 * each, None, ARM_S))
     return steps
 
@@ -91,7 +87,7 @@ def plan(node: Node, settings: Settings) -> list[Step]:
 def recheck(
     session: Session, settings: Settings, nodes: list[Node], bundle: Bundle
 ) -> list[Recheck]:
-    bench = _bench(nodes[0], settings)
+    bench = find_bench(nodes[0], settings)
     if not bench.server.present:
         raise NodeFailure(nodes[0].name, f"{settings.python} has no {settings.engine_name}")
     base, tuned = arms_of(bench, bundle)
@@ -111,10 +107,3 @@ def recheck(
     gain = 1 - combine({size: 1 - gain for size, gain in gains.items()}) if gains else None
     claim = Claim(tuned.name, base.name, tuple(gains))
     return [Recheck(measure, claim, names, gain)]
-
-
-def _bench(node: Node, settings: Settings) -> Bench:
-    bench = Bench(node, settings, find_server(node, settings))
-    if (tp := bench.workload.deployment.tp) > node.gpu_count:
-        raise NodeFailure(node.name, f"tp is {tp}, but only {node.gpu_count} GPUs are visible")
-    return bench

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from commtune.cluster.node import Node
+from commtune.cluster.node import Node, NodeFailure
 from commtune.engines.bugs import new_bugs
 from commtune.engines.deployment import Deployment
 from commtune.engines.deployment import Settings as Changes
@@ -18,13 +18,13 @@ from commtune.node.launch import SCRATCH, Output
 from commtune.node.visible import CUDA, HIP, ROCR
 from commtune.programs import allreduce
 from commtune.programs.allreduce import Kernel, Operation, Point, Row
-from commtune.results.journal import Reading, Record
+from commtune.results.journal import Reading
 from commtune.sweep.benchmark import required_variables
 from commtune.sweep.session import NODE_AT_FAULT, Request, Session
 from commtune.sweep.tp4_decode.curves import Curves, pool
-from commtune.sweep.tp4_decode.server import Server
-from commtune.sweep.tp4_decode.settings import Settings
-from commtune.sweep.tp4_decode.space import needed_maximum
+from commtune.sweep.tp4_decode.server import Server, find_server
+from commtune.sweep.tp4_decode.settings import ServingSettings
+from commtune.sweep.tp4_decode.space import OFF, needed_maximum
 from commtune.sweep.tp4_decode.thresholds import Arm
 from commtune.sweep.tp4_decode.tune import Trials
 from commtune.sweep.tp4_decode.workload import Size, Workload
@@ -42,7 +42,7 @@ JIT_KERNELS = (Kernel("qr_int4", cast=True), Kernel("qr_int8", cast=True))
 @dataclass(frozen=True)
 class Bench:
     node: Node
-    settings: Settings
+    settings: ServingSettings
     server: Server
 
     @property
@@ -80,17 +80,21 @@ class Bench:
         if first and first.kernel == "jit":
             quick = [kernel for kernel in quick if (kernel in JIT_KERNELS) == (index % 2 == 0)]
         points = [self._point(size, self._operations(router, size)) for size in self.workload.sizes]
-        sizes = [size.bytes for size in self.workload.sizes]
-        checked = {max((s for s in sizes if s <= most), default=sizes[0]) for most in ERROR_SIZES}
         return self._request(
             f"curves/{index}",
             router,
             points,
             kernels=[Kernel("rccl"), Kernel("custom"), *quick],
-            error_tokens=sorted(size // self.workload.row for size in checked),
-            activations=self.settings.activations or None,
             seed=seed + index,
+            **self.error_checks(),
         )
+
+    def error_checks(self, limits: Sequence[int] = ERROR_SIZES) -> dict[str, Any]:
+        """Asks the probe for the errors at the largest size up to each limit."""
+        sizes = [size.bytes for size in self.workload.sizes]
+        checked = {max((s for s in sizes if s <= most), default=sizes[0]) for most in limits}
+        tokens = sorted(size // self.workload.row for size in checked)
+        return {"error_tokens": tokens, "activations": self.settings.activations or None}
 
     def trials(self, session: Session, purpose: str) -> Trials:
         def launch(arm: Arm, index: int) -> list[Row] | str:
@@ -106,27 +110,13 @@ class Bench:
         made = Trials(self.workload, launch)
         return made
 
-    def arm_request(self, key: str, arm: Arm, seed: int) -> Request:
-        """The step's own calls, with the variables as they would be exported."""
+    def arm_request(self, key: str, arm: Arm, seed: int, **more: Any) -> Request:
+        """The step's own calls, with the variables as exported. `more` goes to the probe."""
         changes, files = arm.settings, arm.files
         env = {n: f"{SCRATCH}/{v}" if v in files else v for n, v in changes.env.items()}
         router = Router(self.workload.deployment.changed(Changes(env, changes.flags)))
-        points = []
-        for size in self.workload.sizes:
-            fusion = router.fusion
-            # The compiler or the model chooses the fused entry; only then does the dispatcher act.
-            entered = fusion and (fusion.prefill if size.prefill else fusion.decode)
-            entered = entered and fusion and size.bytes <= fusion.largest
-            operations: list[Operation] = [
-                "plain"
-                if not call.with_norm
-                else "fused"
-                if entered or call.kernel.fused
-                else "pair"
-                for call in self.workload.route(router, size)
-            ]
-            points.append(self._point(size, operations))
-        request = self._request(key, router, points, seed=seed)
+        points = [self._point(size, self._own_calls(router, size)) for size in self.workload.sizes]
+        request = self._request(key, router, points, seed=seed, **more)
         return dataclasses.replace(
             request,
             command=dataclasses.replace(request.command, files={**request.command.files, **files}),
@@ -150,14 +140,14 @@ class Bench:
         """The deployment with every communicator built, and taking as much as it can."""
         deployment = self.workload.deployment
         has = levers(deployment)
-        regimes = [kernel.backend[3:].upper() for kernel in quick]
+        # The kernels that are chosen at start-up exist for INT4 and INT8.
+        regimes = sorted(
+            (k.backend[3:].upper() for k in quick), key=lambda r: (r != "INT4", r != "INT8")
+        )
         limits = {"maximum": needed_maximum(self.workload), "ceiling": has.largest_ceiling}
         sizes: dict[str, Any] = {role: limits.get(role, 0) for role in has.steps}
         choice = Choice(
-            # The kernels that are chosen at start-up exist for INT4 and INT8.
-            regime=next(r for r in ("INT4", "INT8", *regimes, "NONE") if r in (*regimes, "NONE"))
-            if has.regimes
-            else None,
+            regime=next(iter(regimes), OFF) if has.regimes else None,
             cast=cast if has.casts else None,
             fusion=True if self.workload.calls.fusable else None,
             **sizes,
@@ -171,6 +161,16 @@ class Bench:
         beyond = fusion is None or size.bytes > fusion.largest
         fuses = not beyond or router.fused(size.bytes).fused
         return ["plain", "pair", "fused"] if fuses else ["plain", "pair"]
+
+    def _own_calls(self, router: Router, size: Size) -> list[Operation]:
+        """The compiler or the model chooses the fused entry; only then does the dispatcher act."""
+        fusion = router.fusion
+        in_phase = fusion and (fusion.prefill if size.prefill else fusion.decode)
+        entered = fusion and in_phase and size.bytes <= fusion.largest
+        return [
+            ("fused" if entered or call.kernel.fused else "pair") if call.with_norm else "plain"
+            for call in self.workload.route(router, size)
+        ]
 
     def _point(self, size: Size, operations: Sequence[Operation]) -> Point:
         return Point(size.bytes // self.workload.row, size.graph, tuple(operations))
@@ -217,12 +217,14 @@ class Bench:
         result = allreduce.read(output)
         if result.failure:
             blameless = steered and not result.stopped_in.startswith("qr_")
-            details = {"stopped_in": result.stopped_in, NODE_AT_FAULT: blameless}
+            details: dict[str, Any] = {"stopped_in": result.stopped_in, NODE_AT_FAULT: blameless}
             return Reading("failed", result.failure, details=details)
         labels = {"torch": "torch", "rccl": "the engine's RCCL"}
         software = {labels[key]: result.software[key] for key in labels.keys() & result.software}
         samples = [_sample(row, self.workload.row) for row in result.rows]
-        return Reading("ok", "", samples, dict(sorted((self.server.software | software).items())))
+        software = dict(sorted((self.server.software | software).items()))
+        details = {"overlapped_us": result.overlapped_us} if result.overlapped_us else {}
+        return Reading("ok", "", samples, software, details)
 
 
 def _sample(row: Row, row_bytes: int) -> dict[str, Any]:
@@ -236,7 +238,7 @@ def _sample(row: Row, row_bytes: int) -> dict[str, Any]:
     }
 
 
-def rows_of(record: Record) -> list[Row]:
+def rows_of(record: Reading) -> list[Row]:
     return [
         Row(
             sample["tokens"],
@@ -253,3 +255,11 @@ def rows_of(record: Record) -> list[Row]:
         )
         for sample in record.samples
     ]
+
+
+def find_bench(node: Node, settings: ServingSettings) -> Bench:
+    """For a node that is about to be measured."""
+    bench = Bench(node, settings, find_server(node, settings))
+    if (tp := bench.workload.deployment.tp) > node.gpu_count:
+        raise NodeFailure(node.name, f"tp is {tp}, but only {node.gpu_count} GPUs are visible")
+    return bench

@@ -7,6 +7,8 @@ from commtune.config.catalog import catalog
 from commtune.engines import rules
 from commtune.engines.backends import with_model_overrides
 from commtune.engines.bugs import known_bugs
+from commtune.engines.deployment import Deployment
+from commtune.engines.deployment import Settings as Changes
 from commtune.engines.routing import Router
 from commtune.programs.allreduce import Kernel
 from commtune.results.bundle import Bundle, Evidence, KnobEntry, Member
@@ -35,25 +37,13 @@ class Bundler:
 
     def bundle(self, winner: Winner) -> Bundle:
         arm, workload = winner.arm, self.bench.workload
-        deployment, facts = workload.deployment, self.bench.node.facts
         env, flags = arm.settings.env, arm.settings.flags
-        first = self.start(arm)
-        applies_to = {
-            **{"gpu": facts.gpu, "gfx": facts.gfx, "tp": deployment.tp, "dtype": deployment.dtype},
-            **{"engine": deployment.engine, "engine_version": str(deployment.version)},
-            "aiter": self.bench.server.software.get("AITER"),
-            "rocm": facts.rocm,
-            "rccl": self.session.software(self.bench.node).get("the engine's RCCL"),
-            "hidden": deployment.model and deployment.model.hidden,
-            "chunk": workload.per_step and deployment.chunk,
-            "min_tokens": first and workload.tokens(first.bytes),
-            "min_bytes": first and first.bytes,
-        }
+        rccl = self.session.software(self.bench.node).get("the engine's RCCL")
         return Bundle.model_validate(
             {
                 "id": self.id(arm.name),
                 "scope": self.id(arm.family),
-                "frameworks": ["atom" if deployment.engine == "aiter" else deployment.engine],
+                "frameworks": frameworks(workload.deployment),
                 "when": self._when(arm),
                 "members": [
                     *(Member(name=name, value=value) for name, value in env.items() if value),
@@ -62,8 +52,8 @@ class Bundler:
                 "unset": [name for name, value in env.items() if value is None],
                 "source": self.session.source,
                 "numerics": arm.family != EXACT,
-                "applies_to": {key: value for key, value in applies_to.items() if value},
-                "depends_on": self._depends_on(arm),
+                "applies_to": applies_to(self.bench, self.start(arm), rccl),
+                "depends_on": depends_on(self.bench, arm.settings),
                 "cost": self._cost(winner),
                 "notes": list(self._notes(winner)),
                 "evidence": list(self._evidence(winner)),
@@ -114,14 +104,6 @@ class Bundler:
         if deployment.model:
             parts.append(f"hidden size {deployment.model.hidden}")
         return ", ".join(parts)
-
-    def _depends_on(self, arm: Arm) -> dict[str, str | None]:
-        """The variables that steer or tune the all-reduce, and that the bundle leaves alone."""
-        deployment = self.bench.workload.deployment
-        steering = [v.name for v in deployment.roles.values() if v.kind == "env"]
-        names = [*steering, *(name for name in deployment.env if name in catalog())]
-        found = {name: deployment.env.get(name) for name in names if name not in arm.settings.env}
-        return found | required_variables(self.bench.node)
 
     def _cost(self, winner: Winner) -> float | None:
         """The larger of the slowdowns of the decode step and of a full prefill chunk."""
@@ -232,6 +214,34 @@ def prefix(session: Session, bench: Bench) -> str:
         ".".join(map(str, release)),
     ]
     return "-".join(str(part) for part in parts if part)
+
+
+def frameworks(deployment: Deployment) -> list[str]:
+    return ["atom" if deployment.engine == "aiter" else deployment.engine]
+
+
+def applies_to(bench: Bench, first: Size | None, rccl: str | None = None) -> dict[str, object]:
+    """`first` is the smallest size that the bundle acts on."""
+    workload, deployment, facts = bench.workload, bench.workload.deployment, bench.node.facts
+    found = {
+        **{"gpu": facts.gpu, "gfx": facts.gfx, "tp": deployment.tp, "dtype": deployment.dtype},
+        **{"engine": deployment.engine, "engine_version": str(deployment.version)},
+        **{"aiter": bench.server.software.get("AITER"), "rocm": facts.rocm, "rccl": rccl},
+        "hidden": deployment.model and deployment.model.hidden,
+        "chunk": workload.per_step and deployment.chunk,
+        "min_tokens": first and workload.tokens(first.bytes),
+        "min_bytes": first and first.bytes,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def depends_on(bench: Bench, changes: Changes) -> dict[str, str | None]:
+    """The variables that steer or tune the all-reduce, and that `changes` leave alone."""
+    deployment = bench.workload.deployment
+    steering = [variable.name for variable in deployment.roles.values() if variable.kind == "env"]
+    names = [*steering, *(name for name in deployment.env if name in catalog())]
+    found = {name: deployment.env.get(name) for name in names} | required_variables(bench.node)
+    return {name: value for name, value in found.items() if name not in changes.env}
 
 
 def memory_note(bench: Bench, router: Router) -> Iterator[str]:

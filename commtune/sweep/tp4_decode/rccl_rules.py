@@ -25,9 +25,9 @@ def sizes_to_tune(routes: Routes, settings: Settings) -> list[Size]:
     return reaching if wanted else []
 
 
-def rccl_settings(bench: Bench, sizes: list[Size]) -> rccl.Settings:
+def rccl_settings(bench: Bench, settings: Settings, sizes: list[Size]) -> rccl.Settings:
     """Through torch, which takes any sizes in one launch and loads the server's own RCCL."""
-    settings, deployment = bench.settings, bench.workload.deployment
+    deployment = bench.workload.deployment
     own = {
         **{key: getattr(settings, key) for key in ("python", "env", "tuner")},
         **{"ranks": deployment.tp, "dtype": deployment.dtype, "program": "torch", "knobs": {}},
@@ -37,17 +37,19 @@ def rccl_settings(bench: Bench, sizes: list[Size]) -> rccl.Settings:
     return build(rccl.Settings, [file_layer("rccl"), Layer("tp4-decode", own)])
 
 
-def tune_rules(session: Session, nodes: list[Node], bench: Bench, outcome: Outcome) -> Findings:
+def tune_rules(
+    session: Session, nodes: list[Node], bench: Bench, settings: Settings, outcome: Outcome
+) -> Findings:
     """On top of the exact bundle's variables, if there is one: they decide what reaches RCCL."""
     exact = [winner.arm for winner in outcome.winners if winner.arm.family == EXACT]
     beneath = next(iter(exact), outcome.bases[0])
-    sizes = sizes_to_tune(beneath.routes, bench.settings)
+    sizes = sizes_to_tune(beneath.routes, settings)
     if not sizes:
-        if bench.settings.rccl == "auto" and _reaching(beneath.routes):
+        if settings.rccl == "auto" and _reaching(beneath.routes):
             hint = "With exact numerics prefill reaches RCCL; --set rccl=on tunes rules for it."
             return Findings(verdicts=[hint])
         return Findings()
-    found = rccl.tune_group(session, nodes, rccl_settings(bench, sizes), "engine")
+    found = rccl.tune_group(session, nodes, rccl_settings(bench, settings, sizes), "engine")
     # So that it is this sweep's, wherever the run is checked again.
     name = f"{prefix(session, bench)}-{RULES}"
     found.scopes = [name] * bool(found.scopes)

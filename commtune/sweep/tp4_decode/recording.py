@@ -1,6 +1,7 @@
 """Published latencies, `gpu,world_size,dtype,bytes,backend,latency_us`, as a sweep to replay."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +11,15 @@ from commtune.config.gpus import gpu_names, gpu_spec
 from commtune.config.table import read_table
 from commtune.engines.deployment import DEFAULT_TP
 from commtune.engines.model import dtype_name
-from commtune.errors import InputError
+from commtune.engines.routing import BACKENDS
+from commtune.errors import InputError, nearest
 from commtune.sweep.kinds import Replay
 from commtune.sweep.tp4_decode.settings import Settings
 
 COLUMNS = ("gpu", "world_size", "dtype", "bytes", "backend", "latency_us")
 BASELINES = ("baseline", "custom", "custom_vllm", "rccl")
+# A suffix marks another build of a kernel, such as custom_patched. Only custom_vllm is replayed.
+_BACKEND = re.compile(rf"(baseline|{'|'.join(BACKENDS)})(_[a-z0-9]+)?")
 
 
 def replay(path: Path, given: Mapping[str, Any]) -> Replay:
@@ -32,6 +36,9 @@ def replay(path: Path, given: Mapping[str, Any]) -> Replay:
     times: dict[str, dict[str, dict[int, list[float]]]]
     times = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for row in rows:
+        if not _BACKEND.fullmatch(row["backend"].lower()):
+            hint = nearest(row["backend"], ("baseline", *BACKENDS))
+            raise InputError(f"{row.place}: unknown backend {row['backend']!r}; {hint}")
         try:
             curve = times[dtype_name(row["dtype"])][row["backend"].lower()]
         except InputError as error:

@@ -11,7 +11,7 @@ from commtune.engines.dead import dead_variables
 from commtune.engines.routing import Router
 from commtune.errors import InputError
 from commtune.programs import installed
-from commtune.sweep.tp4_decode.settings import Settings
+from commtune.sweep.tp4_decode.settings import ServingSettings
 from commtune.sweep.tp4_decode.workload import Workload, of_sizes, of_steps
 
 # A build from a checkout without tags calls itself 0.1.dev or 0.0.0.
@@ -26,7 +26,7 @@ class Server:
     warnings: list[str]
 
 
-def find_server(node: Node, settings: Settings) -> Server:
+def find_server(node: Node, settings: ServingSettings) -> Server:
     """It launches nothing."""
     engine, notes = settings.engine_name, list(settings.baseline.notes)
     output = node.ask(installed.command(settings.python, engine))

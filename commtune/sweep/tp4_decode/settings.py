@@ -52,7 +52,10 @@ Version = Annotated[str, AfterValidator(_version)]
 Positive = Annotated[Count, Field(ge=1)]
 
 
-class Settings(settings.Settings):
+class ServingSettings(settings.Settings):
+    """Which server, and which of its steps."""
+
+    usual_model: ClassVar[str] = ""  # for a sweep that can do without the user's
     synonyms: ClassVar[dict[str, str]] = {
         "ranks": "tp",
         "concurrencies": "concurrency",
@@ -96,20 +99,12 @@ class Settings(settings.Settings):
         Field(max_length=MAX_SIZES),
     ] = []
     """Bytes of plain all-reduces to tune for, equally weighted, in place of a model's steps."""
-    collective: Annotated[str, one_of("all_reduce", allreduce="all_reduce")] = "all_reduce"
-    """Always `all_reduce`."""
     regimes: Annotated[list[Annotated[str, one_of(*REGIMES)]], LISTED, DISTINCT] = list(REGIMES)
     """The quick-reduce regimes to measure, of those that the engine has."""
     max_error: Annotated[float, BeforeValidator(_share)] | None = None
     """The largest relative error that a lossy bundle may have, such as `5%`."""
     activations: str = ""
     """A `torch.save` file on the node, of all-reduce inputs to measure the error on."""
-    lower_maximum: bool = False
-    """Whether a bundle may lower quick-reduce's maximum, which frees GPU memory."""
-    rccl: Annotated[str, one_of("auto", "on", "off", true="on", false="off")] = "auto"
-    """Tune RCCL rules for the sizes that reach RCCL. `auto`: only if a decode step does."""
-    tuner: str = "auto"
-    """For those rules, as in the `rccl` sweep."""
 
     _baseline: Recipe = Recipe()
     _shape: Model | None = None
@@ -136,13 +131,13 @@ class Settings(settings.Settings):
         )
 
     @model_validator(mode="after")
-    def _usable(self) -> "Settings":
+    def _usable(self) -> "ServingSettings":
         if bool(self.hidden) != bool(self.layers) or (self.hidden and self.model):
             raise InputError("give either model, or both hidden and layers")
         self._baseline = read_recipe(self.recipe) if self.recipe else Recipe()
         if self.hidden and self.layers:
             self._shape = Model(self.hidden, self.layers)
-        elif source := self.model or (not self.sizes and self.baseline.model):
+        elif source := self.model or (not self.sizes and (self.baseline.model or self.usual_model)):
             self._shape = read_model(source)
         deployment = self.deployment(gfx="", version=self.engine_version or None)
         refuse_unmodelled(deployment)
@@ -162,3 +157,14 @@ class Settings(settings.Settings):
             update={"engines": engines | self.simulated.engines}
         )
         return self
+
+
+class Settings(ServingSettings):
+    lower_maximum: bool = False
+    """Whether a bundle may lower quick-reduce's maximum, which frees GPU memory."""
+    rccl: Annotated[str, one_of("auto", "on", "off", true="on", false="off")] = "auto"
+    """Tune RCCL rules for the sizes that reach RCCL. `auto`: only if a decode step does."""
+    tuner: str = "auto"
+    """For those rules, as in the `rccl` sweep."""
+    collective: Annotated[str, one_of("all_reduce", allreduce="all_reduce")] = "all_reduce"
+    """Always `all_reduce`."""

@@ -78,6 +78,7 @@ def test_sizes_are_padded_weighted_and_joined_by_a_ladder(lab):
     [
         ("MI300X,4,fp16,1024,qr_fp,5\n", "no baseline"),
         ("MI300X,4,fp16,1024,rccl,5\nMI355X,4,fp16,1024,rccl,5\n", "mixes"),
+        ("MI300X,4,fp16,1024,baseline.,5\n", "did you mean baseline"),
         ("MI300X,4,int8,1024,rccl,5\n", "line 2: unknown dtype"),
         ("MI300X,4,fp16,1024,rccl,fast\n", "line 2: latency_us"),
     ],

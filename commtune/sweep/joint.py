@@ -1,0 +1,250 @@
+"""`sweep joint`: hardware queues, RCCL's variables and quick-reduce thresholds, searched together.
+
+`tp4-decode` takes the backends' curves as fixed. Here each trial is a launch, because the queues
+and RCCL's variables move those curves. There is an exact search, and then a lossy one.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field, model_validator
+
+from commtune.cluster.node import Node, NodeFailure
+from commtune.config.catalog import Knob
+from commtune.config.fields import DISTINCT, LISTED, Size
+from commtune.engines.bugs import new_bugs
+from commtune.engines.deployment import Settings as Changes
+from commtune.engines.levers import Choice, express, levers
+from commtune.engines.routing import Router
+from commtune.errors import InputError
+from commtune.node.launch import Output
+from commtune.results.bundle import Bundle
+from commtune.results.findings import Findings
+from commtune.results.journal import Reading
+from commtune.search.compare import MIN_GAIN
+from commtune.sweep import process
+from commtune.sweep.budget import OutOfTime
+from commtune.sweep.kinds import Recheck, Step
+from commtune.sweep.overlap import OVERLAP_STREAMS, VARIABLES
+from commtune.sweep.process import Metric, Outcome, Setting
+from commtune.sweep.process.tuning import OVERALL
+from commtune.sweep.session import Request, Session
+from commtune.sweep.tp4_decode import ARM_S
+from commtune.sweep.tp4_decode.bench import Bench, find_bench, rows_of
+from commtune.sweep.tp4_decode.bundles import applies_to, depends_on, frameworks
+from commtune.sweep.tp4_decode.curves import fault_of, typical_error
+from commtune.sweep.tp4_decode.server import find_server
+from commtune.sweep.tp4_decode.settings import ServingSettings
+from commtune.sweep.tp4_decode.space import OFF, present_maximum
+from commtune.sweep.tp4_decode.thresholds import Arm
+from commtune.sweep.tp4_decode.workload import is_lossy
+from commtune.units import GIB, MIB
+
+OVERLAPPED = "overlapped prefill step"
+LAYERS = 4
+
+
+class Settings(ServingSettings, process.KnobSettings):
+    usual_model: ClassVar[str] = "8192x80"
+
+    thresholds: Annotated[
+        list[Annotated[Size, Field(ge=MIB, le=2 * GIB, multiple_of=MIB)]],
+        LISTED,
+        DISTINCT,
+        Field(max_length=16),
+    ] = []
+    """Where quick-reduce may start, in whole MiB, besides where the engine starts it."""
+
+    @model_validator(mode="after")
+    def _can_overlap(self) -> "Settings":
+        if self.sizes or self.deployment(gfx="").dtype != "bf16":
+            raise InputError("the joint sweep needs a bf16 model, and takes no sizes")
+        return self
+
+
+class Joint(process.Workload):
+    """Half of the score is the decode steps' all-reduces, and half an overlapped prefill step."""
+
+    def __init__(self, bench: Bench, settings: Settings, lossy: bool) -> None:
+        workload, deployment = bench.workload, bench.workload.deployment
+        starts = {workload.tokens(size) for size in settings.thresholds}
+        *others, chunk = workload.sizes
+        sizes = [s for s in others if s.weight or workload.tokens(s.bytes) in starts] + [chunk]
+        fewer = dataclasses.replace(workload, sizes=tuple(sizes))
+        self.bench = dataclasses.replace(
+            bench, server=dataclasses.replace(bench.server, workload=fewer)
+        )
+        self.lossy, self._settings, self._deployment = lossy, settings, deployment
+        kind = "lossy" if lossy else "exact"
+        self.name = f"joint-tp{deployment.tp}-h{workload.hidden}-{deployment.engine}-{kind}"
+        self.title = f"{deployment.title} at TP{deployment.tp}, {kind}"
+        self.method = f"the engine's dispatcher; {LAYERS} layers of torch GEMMs for the overlap"
+        self.baseline = {**bench.node.facts.hidden, **deployment.env}
+        rocm = bench.node.facts.rocm
+        self.knobs = {name: knob for name, knob in settings.knobs.items() if knob.read_by("", rocm)}
+        self.knobs |= self._engine_knobs()
+        self.metrics = {self._metric(size.bytes): Metric("ms", size.weight) for size in sizes}
+        self.metrics[OVERLAPPED] = Metric("ms", 1)
+
+    def _engine_knobs(self) -> dict[str, Knob]:
+        deployment, has = self._deployment, levers(self._deployment)
+        regimes = [r for r in self._settings.regimes if (r != "FP") == self.lossy]
+        choices = [Choice(r) for r in (*[OFF] * (not self.lossy), *regimes) if r in has.regimes]
+        for size in self._settings.thresholds if choices else ():
+            if "minimum" in has.steps and size <= present_maximum(deployment):
+                choices.append(Choice(minimum=size))
+            elif "ceiling" in has.steps and not Router(deployment).qr_first:
+                choices.append(Choice(ceiling=size - 1))
+        values: dict[str, list[str | None]] = {}
+        for choice in choices:
+            for name, value in express(deployment, choice).env.items():
+                same = name not in deployment.env and value == OFF
+                values.setdefault(name, []).append(None if same else value)
+        numerics = {variable.name: variable.numerics for variable in deployment.roles.values()}
+        return {name: Knob(values=own, numerics=numerics[name]) for name, own in values.items()}
+
+    def variables(self, setting: Setting) -> Changes:
+        """FP is exact only with the cast off."""
+        regime = self._deployment.roles.get("regime")
+        uncast = regime and setting.get(regime.name) == "FP"
+        return Changes(
+            {**setting, **express(self._deployment, Choice(cast=False if uncast else None)).env}
+        )
+
+    def allowed(self, whole: Setting) -> bool:
+        setting, recipe = self.changes(whole), Router(self._deployment)
+        router = Router(self._deployment.changed(self.variables(setting)))
+        queues = setting.get(VARIABLES["amd"], str(OVERLAP_STREAMS)) or "0"
+        too_few = self._settings.baseline.overlap and int(queues) < OVERLAP_STREAMS
+        roles = self._deployment.roles
+        moved = any(roles[role].name in setting for role in ("minimum", "ceiling") if role in roles)
+        # A ceiling below quick-reduce's own minimum would leave the sizes between to RCCL.
+        idle = moved and (
+            not router.qr or ("minimum" not in roles and router.gaps() != recipe.gaps())
+        )
+        sound = router.starts and not new_bugs(router, recipe)
+        return sound and router.exact != self.lossy and not (too_few or idle)
+
+    def parts(
+        self, nodes: Sequence[Node], key: str, setting: Setting
+    ) -> list[tuple[Node, Request]]:
+        arm = Arm(key, self.variables(setting), {})
+        checks = self.bench.error_checks([2 * GIB])
+        request = self.bench.arm_request(key, arm, 0, overlap_layers=LAYERS, **checks)
+
+        def read(output: Output) -> Reading:
+            reading = request.read(output)
+            return self._scored(reading, judged=bool(setting)) if reading.ok else reading
+
+        return [(nodes[0], dataclasses.replace(request, key=key, read=read))]
+
+    def _metric(self, size: int) -> str:
+        return f"all-reduces at {self.bench.workload.name(size)}"
+
+    def _scored(self, reading: Reading, judged: bool) -> Reading:
+        """The default is timed whatever its errors are."""
+        workload, rows = self.bench.workload, rows_of(reading)
+        lossy = [row for row in rows if row.ran.lossy]
+        error = max((typical_error(row.errors) for row in lossy if row.errors), default=0.0)
+        limit = self._settings.max_error
+        problems = [f"on {row.ran}, {why}" for row in rows if (why := fault_of(row))]
+        if bool(lossy) != self.lossy:
+            problems.append(f"the engine ran {'a' if lossy else 'no'} lossy kernel")
+        if limit is not None and error > limit:
+            problems.append(f"its error is {error:.1%}, above max_error")
+        if problems and judged:
+            return Reading("wrong", problems[0])
+        values = {OVERLAPPED: reading.details["overlapped_us"] / 1000}
+        for row in rows:
+            calls = workload.calls.plain if row.operation == "plain" else workload.calls.fusable
+            name = self._metric(row.tokens * workload.row)
+            values[name] = values.get(name, 0) + calls * row.time_us / 1000
+        samples = [{"metric": name, "value": value} for name, value in values.items()]
+        details = {"error": min(error, 1e9), "overflows": any(row.overflows for row in rows)}
+        return Reading("ok", "", samples, reading.software, details)
+
+    def exported(self, bundle: Bundle, setting: Setting) -> Bundle:
+        changes, workload = self.variables(setting), self.bench.workload
+        routes = workload.routes(Router(self._deployment.changed(changes)))
+        first = next((size for size, route in routes.items() if is_lossy(route)), None)
+        own = {
+            "members": [{"name": n, "value": value} for n, value in changes.env.items() if value],
+            "frameworks": frameworks(self._deployment),
+            "when": f"TP{self._deployment.tp} serving, hidden size {workload.hidden}",
+            "numerics": self.lossy,
+            "provisional": True,
+            "applies_to": applies_to(self.bench, first),
+            "depends_on": depends_on(self.bench, changes),
+            "notes": [
+                "Measured on the all-reduce alone. RCCL's variables reach other collectives too."
+            ],
+        }
+        return Bundle.model_validate(bundle.model_dump() | own)
+
+
+def plan(node: Node, settings: Settings) -> list[Step]:
+    workloads = _workloads(Bench(node, settings, find_server(node, settings)), settings)
+    return [step for each in workloads for step in process.plan(node, each, settings.trials, ARM_S)]
+
+
+def run(session: Session, settings: Settings) -> Findings:
+    found = session.per_group(lambda nodes: _tune_group(session, nodes, settings))
+    found.recipe = settings.baseline.stored
+    return found
+
+
+def recheck(
+    session: Session, settings: Settings, nodes: list[Node], bundle: Bundle
+) -> list[Recheck]:
+    workload = Joint(_served(nodes[0], settings), settings, lossy=bundle.numerics)
+    return process.recheck(session, nodes, workload, bundle)
+
+
+def _served(node: Node, settings: Settings) -> Bench:
+    bench = find_bench(node, settings)
+    if not bench.server.present:
+        raise NodeFailure(node.name, f"{settings.python} has no {settings.engine_name}")
+    return bench
+
+
+def _workloads(bench: Bench, settings: Settings) -> list[Joint]:
+    usable = {*settings.regimes} & {*levers(bench.workload.deployment).regimes}
+    return [
+        Joint(bench, settings, lossy) for lossy in (False, True) if usable - {"FP"} or not lossy
+    ]
+
+
+def _tune_group(session: Session, nodes: list[Node], settings: Settings) -> Findings:
+    bench = _served(nodes[0], settings)
+    found, exact_gain = Findings(warnings=list(bench.server.warnings)), 0.0
+    if not (settings.model or settings.hidden or settings.baseline.model):
+        found.warnings.append(
+            f"no model was given, so its shape is taken as {settings.usual_model}"
+        )
+    for workload in _workloads(bench, settings):
+        try:
+            outcome = process.tune(session, nodes, workload, settings.trials)
+        except OutOfTime as error:
+            return found + Findings(verdicts=[str(error)])
+        gain = outcome.comparison.effects[OVERALL].gain if outcome.comparison else 0.0
+        if workload.lossy and outcome.winner and gain < exact_gain + MIN_GAIN:
+            outcome.dropped.append("The best lossy setting gains no more than the exact one.")
+            outcome.winner, outcome.comparison = {}, None
+        exact_gain = gain
+        own = process.present(session, nodes[0], workload, outcome)
+        for bundle in own.bundles if workload.lossy else ():
+            bundle.notes += (notes := _numerics(session, nodes[0], workload, outcome))
+            own.verdicts += notes
+        found += own
+    return found
+
+
+def _numerics(session: Session, node: Node, workload: Joint, outcome: Outcome) -> list[str]:
+    """As measured in the winner's own launches."""
+    records = session.history(node, f"{workload.name}/confirm")
+    found = [r.details for r in records if r.ok and r.asked["setting"] == outcome.winner]
+    notes = [f"Lossy. Relative error of each all-reduce: {max(d['error'] for d in found):.2%}."]
+    if any(details["overflows"] for details in found):
+        notes.append("OVERFLOWS: values or sums above 65504 come out clipped or infinite.")
+    return notes
