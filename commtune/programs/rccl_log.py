@@ -28,6 +28,7 @@ _DROPPED = re.compile(r" (\w+) set by environment is ignored")
 _LOADED = re.compile(r"TUNER/(\w+): Loaded (\d+) tuning configurations from (.*)")
 _RULE = re.compile(
     r"Loaded config: (\w+) \[(\d+)-(\d+)\] (\w+)/(\w+) channels=(-?\d+) nodes=(-?\d+) ranks=(-?\d+)"
+    r"(.*)"
 )
 _BANNER = {
     "RCCL": re.compile(r"RCCL version ?:? (\S+)"),
@@ -71,7 +72,7 @@ def read_log(text: str) -> RcclLog:
         log.even = len(set(loads)) == 1 and not any(n % len(loads) for n in logged.values())
         log.rules = [
             Rule(name, int(low), int(high), algo, proto, *map(int, numbers))
-            for name, low, high, algo, proto, *numbers in logged
+            for name, low, high, algo, proto, *numbers, _ in logged
         ]
     for name, size, algo, proto, low, high in dict.fromkeys(_DECISION.findall(text)):
         channels = int(high) - int(low) + 1 if high else 0
