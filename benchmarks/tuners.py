@@ -19,7 +19,8 @@ from commtune.sweep.rccl.arms import DEFAULT, Arm, Case
 from commtune.sweep.rccl.rulebook import Rulebook, Span
 from commtune.sweep.rccl.settings import Settings
 from commtune.sweep.rccl.tune import Tuning
-from commtune.sweep.rccl.variables import VariableTuning, pinned
+from commtune.sweep.rccl.variable_space import pinned
+from commtune.sweep.rccl.variables import VariableTuning
 
 Tuner = Callable[[MemoryBench, int], Arm]
 Times = Mapping[int, float]

@@ -21,10 +21,14 @@ Rules = dict[int, Candidate]
 # size, and what a size must promise to be given a candidate in a launch that runs anyway.
 WORTH_A_LAUNCH = 0.002
 WORTH_A_LAUNCH_ALONE = 0.02
+# Until some size gains this much there is nothing to confirm, so launches go to looking harder.
+CLEAR_GAIN, WORTH_LOOKING = 0.04, 0.002
 WORTH_A_ROW = 0.0002
 # Requests are tried together up to this chance of failing, which halves a list of suspects.
 MAX_RISK = 0.55
 MAX_LAUNCHES = 40
+# Real curves have cliffs: now and then the model is this many times more wrong than it expects.
+SURPRISE_CHANCE, SURPRISE_SPREAD = 0.1, 3.0
 # Candidates this close in log time are tied, and the one that makes the shorter file is taken.
 TIE = 0.005
 MARGIN = -math.log1p(-MIN_GAIN)
@@ -86,20 +90,10 @@ class _Belief:
 
 
 class RuleSearch:
-    """Every size gets its own candidate in every launch. All state follows from the tells.
+    """Every size gets its own candidate in every launch. All state follows from the tells."""
 
-    `start` holds an earlier run's winners: they go first, and if they still win the search ends.
-    """
-
-    def __init__(
-        self,
-        sizes: Iterable[int],
-        candidates: Iterable[Candidate],
-        seed: int,
-        start: Mapping[int, Candidate] | None = None,
-    ) -> None:
+    def __init__(self, sizes: Iterable[int], candidates: Iterable[Candidate], seed: int) -> None:
         self._sizes = sorted(set(sizes))
-        self._start = {size: c for size, c in (start or {}).items() if size in self._sizes}
         self._candidates = sorted(set(candidates))
         self._seed = seed
         self._evidence = Evidence()
@@ -128,11 +122,6 @@ class RuleSearch:
         """Up to `count` launches to run at once, or none when the search is finished."""
         count = min(count, MAX_LAUNCHES - self._evidence.trials)
         if count < 1 or not self._belief.requests:
-            return []
-        allowed = {s: c for s, c in self._start.items() if (s, c) in self._belief.requests}
-        if allowed and not self._evidence.trials:
-            return [allowed]
-        if allowed and self._evidence.trials == 1 and self._still_wins(allowed):
             return []
         return self._propose(count)
 
@@ -170,15 +159,13 @@ class RuleSearch:
     def _belief(self) -> _Belief:
         return _Belief(self._evidence, self._sizes, self._candidates)
 
-    def _still_wins(self, start: Rules) -> bool:
-        """A marginal winner may miss in one launch; many that miss mean the landscape moved."""
-        return len(self.winners().keys() & start.keys()) >= 0.75 * len(start)
-
     def _propose(self, count: int) -> list[Rules]:
         belief = self._belief
         outlook = _Outlook(belief)
         ties = 1 + 0.01 * np.random.default_rng(abs(self._seed)).random(len(belief.requests))
         available = belief.open.copy()
+        found = max(self.gains().values(), default=0) >= CLEAR_GAIN
+        alone = WORTH_A_LAUNCH_ALONE if found else WORTH_LOOKING
         launches: list[Rules] = []
         while len(launches) < count:
             rules: Rules = {}
@@ -197,8 +184,7 @@ class RuleSearch:
                 available &= belief.alike != belief.alike[pick]
                 outlook.assume_measured(pick)
             if not rules or (
-                sum(promised) < WORTH_A_LAUNCH * len(belief.sizes)
-                and max(promised) < WORTH_A_LAUNCH_ALONE
+                sum(promised) < WORTH_A_LAUNCH * len(belief.sizes) and max(promised) < alone
             ):
                 break
             launches.append(dict(sorted(rules.items())))
@@ -224,7 +210,9 @@ class _Outlook:
                 self._variance[at] += surface.variance[leader] - 2 * surface.covariance(leader)[at]
 
     def expected_saving(self) -> Floats:
-        return expected_saving(self._lead, self._variance)
+        usual = expected_saving(self._lead, self._variance)
+        surprising = expected_saving(self._lead, SURPRISE_SPREAD**2 * self._variance)
+        return (1 - SURPRISE_CHANCE) * usual + SURPRISE_CHANCE * surprising
 
     def assume_measured(self, request: int) -> None:
         """What a row will teach does not depend on its result, so later picks can allow for it."""
@@ -238,15 +226,10 @@ class UniformSearch(RuleSearch):
     """One candidate for all sizes, where RCCL reads no tuner file. The score is weighted."""
 
     def __init__(
-        self,
-        sizes: Iterable[int],
-        candidates: Iterable[Candidate],
-        seed: int,
-        start: Mapping[int, Candidate] | None = None,
-        weights: Mapping[int, float] | None = None,
+        self, weights: Mapping[int, float], candidates: Iterable[Candidate], seed: int
     ) -> None:
-        super().__init__(sizes, candidates, seed, start)
-        self._weights = weights or dict.fromkeys(self._sizes, 1.0)
+        super().__init__(weights, candidates, seed)
+        self._weights = weights
 
     def winner(self) -> Candidate | None:
         """The best measured candidate, if its score is clearly ahead of the default's."""

@@ -17,10 +17,11 @@ from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.rccl.arms import DEFAULT, Arm, Case, Setting, parse_candidate
 from commtune.sweep.rccl.bench import NodeBench
 from commtune.sweep.rccl.findings import RULE_VARIABLE, Presenter
+from commtune.sweep.rccl.lab import cases_of
 from commtune.sweep.rccl.recording import replay
 from commtune.sweep.rccl.rulebook import PLUGIN
 from commtune.sweep.rccl.settings import Settings
-from commtune.sweep.rccl.tune import PROOF_LAUNCHES, Tuning, cases_of
+from commtune.sweep.rccl.tune import PROOF_LAUNCHES, Tuning
 from commtune.sweep.rccl.variables import VariableTuning
 from commtune.sweep.session import Session
 from commtune.units import format_size

@@ -11,8 +11,8 @@ from commtune.results.findings import Chart, Figure, Findings, Series, Table
 from commtune.search.compare import Effect
 from commtune.sweep.benchmark import RULE_FILE, Benchmark, required_variables
 from commtune.sweep.rccl.arms import Case
+from commtune.sweep.rccl.lab import Outcome
 from commtune.sweep.rccl.settings import Settings
-from commtune.sweep.rccl.tune import Outcome
 from commtune.sweep.session import Session
 from commtune.units import format_size
 

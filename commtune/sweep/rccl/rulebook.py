@@ -44,7 +44,7 @@ def exactly(picks: Mapping[int, Candidate]) -> Spans:
 
 class Rulebook:
     def __init__(self, plugin: str | None) -> None:
-        self._plugin: Setting = {PLUGIN: plugin} if plugin else {}
+        self.plugin: Setting = {PLUGIN: plugin} if plugin else {}
         self._installed: Sequence[Rule] = ()
         self._defaults: dict[Case, dict[int, Candidate]] = defaultdict(dict)
         self._disturbed: dict[Case, set[int]] = defaultdict(set)
@@ -56,7 +56,7 @@ class Rulebook:
         if trial.arm.rules is None and not trial.arm.env:
             self._defaults[case] = ran | self._defaults[case]
             self._installed = self._installed or trial.installed
-        elif trial.loaded_ours and trial.arm.env == self._plugin:
+        elif trial.loaded_ours and trial.arm.env == self.plugin:
             self.resets_everything |= trial.tuner == ONE_CHANNEL_TUNER
             unruled = ran.keys() - trial.arm.picks.keys()
             self._disturbed[case] |= {s for s in unruled if not self.as_default(case, s, ran[s])}
@@ -79,7 +79,7 @@ class Rulebook:
             ("As the default ran: the tuner would otherwise change these", self._fillers()),
         ]
         picks = {size: span.candidate for size, span in spans.get(case, {}).items()}
-        return Arm({**self._plugin, **(env or {})}, render_rules(sections), picks)
+        return Arm({**self.plugin, **(env or {})}, render_rules(sections), picks)
 
     def _fillers(self) -> list[Rule]:
         rules: list[Rule] = []

@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from commtune.search.candidates import Candidate
+from commtune.search.candidates import Candidate, Family
 from commtune.search.compare import MIN_GAIN
 from commtune.sweep.rccl.rulebook import Spans, exactly
 
 Times = Mapping[int, float]
+
+# A middle is measured once, so it must win by more than a confirmed size.
+MARGIN = 1.5 * MIN_GAIN
 
 
 class Gap(NamedTuple):
@@ -36,14 +39,18 @@ def widen(
     picks: Mapping[int, Candidate],
     gaps: Sequence[Gap],
     default: Times,
+    families: Mapping[int, Family | None],
     tuned_middles: Times,
     default_middles: Callable[[], Times],
 ) -> Spans:
-    """`default_middles` costs a launch, which is spent only if rules would be left with holes."""
+    """`default` and `families` say how the default ran at the ends of the gaps.
+
+    `default_middles` costs a launch, which is spent only if rules would be left with holes.
+    """
     spans = exactly(picks)
 
     def beats(gap: Gap, time: float) -> bool:
-        return gap.middle in tuned_middles and tuned_middles[gap.middle] < time * (1 - MIN_GAIN)
+        return gap.middle in tuned_middles and tuned_middles[gap.middle] < time * (1 - MARGIN)
 
     def cover(gap: Gap, *, whole: bool) -> None:
         if gap.high in picks:
@@ -51,9 +58,14 @@ def widen(
         else:
             spans[gap.low] = spans[gap.low]._replace(high=gap.middle)
 
+    def least_default(gap: Gap) -> float:
+        """Where the default changes family, the upper one may take over at once, at its rate."""
+        share = 1 if families[gap.low] == families[gap.high] else gap.low / gap.high
+        return min(default[gap.low], default[gap.high] * share)
+
     unproven = []
     for gap in (gap for gap in gaps if gap.low in picks or gap.high in picks):
-        if beats(gap, min(default[gap.low], default[gap.high])):
+        if beats(gap, least_default(gap)):
             cover(gap, whole=True)
         else:
             unproven.append(gap)
