@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Search, confirm the winners, and write knobs.json.
 
-    Built in: rccl, tp4-decode, new-node, overlap, mori and joint.
+    Built in: rccl, tp4-decode, new-node, overlap, mori, joint, command and first-run.
     """
     from commtune.sweep import runner
     from commtune.sweep.order import read_order

@@ -36,16 +36,17 @@ forget_step() {
 }
 
 ray_start() {
-  "$python" -m ray.scripts.scripts start --block --num-cpus=0 --disable-usage-stats \
+  exec "$python" -m ray.scripts.scripts start --block --num-cpus=0 --disable-usage-stats \
     --object-store-memory=$((256 << 20)) "$@" >/dev/null
 }
 
 worker() {
   settle_gpu_filters
   forget_step
-  trap 'rm -rf "$RAY_TMPDIR"' EXIT
   mkdir -p -m 700 "$RAY_TMPDIR"
-  ray_start --address="$1" --num-gpus="$gpus"
+  trap : TERM # Ray gets it too, and stops
+  (ray_start --address="$1" --num-gpus="$gpus")
+  [[ $SLURMD_NODENAME == "$2" ]] || rm -rf "$RAY_TMPDIR"
 }
 
 # The head takes no GPUs, so that it alone can have a home of its own. With this file there, it
@@ -58,7 +59,7 @@ head_node() {
 }
 
 wait_for_workers() {
-  timeout $JOIN_S "$python" - "$1" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
+  exec timeout $JOIN_S "$python" - "$1" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
 import sys, time, ray
 ray.init(address=sys.argv[1], logging_level="ERROR")
 while sum(n["Alive"] and "GPU" in n["Resources"] for n in ray.nodes()) < int(sys.argv[2]):
@@ -79,15 +80,29 @@ start_ray() {
   export RAY_EXPERIMENTAL_NOSET_{HIP,ROCR,CUDA}_VISIBLE_DEVICES=1
   export -f settle_gpu_filters forget_step ray_start worker
 
-  trap 'rm -rf "$RAY_TMPDIR"' EXIT # Slurm ends the processes with the job
+  trap stop_ray EXIT
   head_node "$address" &
   # A node that is lost does not take the others' workers with it.
-  "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --no-kill --wait=0 \
-    --kill-on-bad-exit=0 bash -c 'worker "$1"' worker "$address" &
-  if ! wait_for_workers "$address"; then
-    echo "error: not every node joined Ray at $address within $JOIN_S s" >&2
+  "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --job-name=commtune-ray \
+    --no-kill --wait=0 --kill-on-bad-exit=0 \
+    bash -c 'worker "$@"' worker "$address" "$SLURMD_NODENAME" &
+  workers=$!
+  wait_for_workers "$address" &
+  wait -n # for whichever ends first: only the last may, and only well
+  if (($? != 0)) || kill -0 $! 2>/dev/null; then
+    echo "error: not every node joined Ray at $address" >&2
     exit 1
   fi
+}
+
+# A TERM to srun would kill its tasks outright, and they have files to remove.
+stop_ray() {
+  local step
+  step=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j' | grep ' commtune-ray$')
+  [[ -n $step ]] && scancel --signal=TERM "${step% *}" && wait "$workers"
+  kill $(jobs -p) 2>/dev/null
+  wait
+  rm -rf "$RAY_TMPDIR"
 }
 
 main() {

@@ -26,11 +26,13 @@ class Knob(Section):
     allowed: Annotated[list[str], LISTED] = []
     """If given, the only values that are safe."""
     default: str = "unset"
+    """What the program does when it is unset."""
     rccl: str = ""
     """The RCCL versions that read it, such as `>=2.26.6`."""
     rocm: str = ""
     """The ROCm versions that read it."""
     bypassed_by: Annotated[list[str], LISTED] = []
+    """Paths that take a call before the knob can act."""
     numerics: bool = False
     """Whether it can lose precision. A change in the order of a sum alone does not count."""
     provisional: bool = False
@@ -38,7 +40,9 @@ class Knob(Section):
     logged: bool = False
     """Whether RCCL logs that it has read it."""
     effect: str = ""
+    """What it does."""
     source: str = ""
+    """Where that is from."""
 
     @model_validator(mode="after")
     def _normalise(self) -> "Knob":

@@ -17,7 +17,11 @@ class Fault(Section):
     """Written in full, or as `KIND[@NODE][:GPU[-GPU]]`, such as `slow_link@2:1-5`."""
 
     kind: Annotated[str, one_of(*HARDWARE_FAULTS, *SYSTEM_FAULTS, *PROGRAM_FAULTS)]
+    """Hardware: `slow_link`, `slow_gpu`, `link_down`, `partitioned`, `pcie_only`. System:
+    `numa_balancing`, `busy`, `visitor` (a job that arrives), `lost_variables`. Programs: `crash`,
+    `hang`, `flood`, `wrong`, `silent`."""
     node: Count = 0
+    """Which node, from 0."""
     gpus: Annotated[list[Annotated[int, Field(ge=0, lt=8)]], LISTED] = [0, 1]
     """The GPU, or the two ends of the link."""
     speed: float = Field(default=0.7, gt=0)
@@ -60,3 +64,4 @@ class Simulated(Section):
     launch_seconds: float = Field(default=0, ge=0, le=600)
     """How long each program takes to start."""
     faults: Annotated[list[Fault], LISTED] = []
+    """What is wrong, and where."""

@@ -175,7 +175,7 @@ def _write(folder: Path, ending: Ending) -> None:
     """A resume that ends early takes nothing away from the results of an earlier attempt."""
     summary = ending.summary
     decided = ending.findings.scopes or summary.status == "complete"
-    if decided or not (folder / "findings.json").exists():
+    if decided or not ((folder / "findings.json").exists() and read_knobs(folder).scopes):
         rundir.write_results(folder, ending.findings, summary.source, summary.date)
     write_json(folder / "summary.json", summary.model_dump())
     write_report(folder)
