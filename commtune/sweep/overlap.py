@@ -160,9 +160,7 @@ def plan(node: Node, settings: Settings) -> list[Step]:
 
 def run(session: Session, settings: Settings) -> Findings:
     found = session.per_group(lambda nodes: _tune_group(session, nodes, settings))
-    if (recipe := settings.baseline).argv:
-        unset = [word for name in recipe.unset for word in ("-u", name)]
-        found.recipe = ["env", *unset, *map("=".join, recipe.env.items()), *recipe.argv]
+    found.recipe = settings.baseline.stored
     return found
 
 

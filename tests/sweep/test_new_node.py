@@ -234,3 +234,12 @@ def test_a_faulty_node_exits_1_and_offers_no_settings(commtune, tmp_path):
     assert done.returncode == 1 and "is faulty: link 1-5 is slow" in done.stdout
     knobs = json.loads((tmp_path / "run/knobs.json").read_text())
     assert (knobs["bundles"], knobs["scopes"]) == ([], [])
+
+
+def test_a_healthy_node_is_tuned_within_90_launches(commtune, tmp_path):
+    done = commtune("sweep", "new-node", "--simulate", "mi300x", "--out", "run", "--seed", 1)
+    assert done.returncode == 0 and "healthy (8 x MI300X, full xGMI mesh)" in done.stdout
+    bundles = json.loads((tmp_path / "run/knobs.json").read_text())["bundles"]
+    names = [member["name"] for bundle in bundles for member in bundle["members"]]
+    assert names == ["NCCL_TUNER_CONFIG_FILE", "GPU_MAX_HW_QUEUES"]
+    assert json.loads((tmp_path / "run/summary.json").read_text())["launches"] <= 90

@@ -11,7 +11,7 @@ from commtune.cluster.connect import in_parallel
 from commtune.cluster.node import Node, NodeFailure
 from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.journal import Record
-from commtune.search.compare import Claim, Comparison, Measure, combine, confirm
+from commtune.search.compare import MIN_GAIN, Claim, Comparison, Measure, combine, confirm
 from commtune.search.knobs import KnobSearch
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.process.workload import Setting, Workload, spelled
@@ -23,6 +23,8 @@ CLAIM = Claim("tuned", "default", (OVERALL,))
 LEAST_GAIN = 0.01
 # In one launch, a smaller loss in a metric may be noise.
 NOTICEABLE = 0.04
+# A knob whose removal costs less is not worth a line in a recipe.
+IDLE = 0.015
 
 
 @dataclass(frozen=True)
@@ -199,9 +201,24 @@ def _score(bench: Bench, trial: Trial) -> float | None:
     return overall * max(1.0, max(ratios.values()) / (1 + NOTICEABLE))
 
 
+def _without_idle_knobs(bench: Bench, setting: Setting) -> Setting:
+    """Take each knob out in turn. One that is not missed would be exported on the others' merit."""
+
+    def score(candidate: Setting) -> float:
+        return _score(bench, _round(bench, [candidate])[0]) or math.inf
+
+    for name in list(setting):
+        rest = {key: value for key, value in setting.items() if key != name}
+        if rest and bench.workload.allowed(bench.workload.whole(rest)):
+            limit = min(score(setting) * (1 + IDLE), 1 - MIN_GAIN)
+            setting = rest if score(rest) <= limit else setting
+    return setting
+
+
 def _confirm(bench: Bench, shortlist: Sequence[Setting], outcome: Outcome) -> None:
     workload = bench.workload
-    for setting in [setting for setting in shortlist if setting][: workload.finalists]:
+    for finalist in [setting for setting in shortlist if setting][: workload.finalists]:
+        setting = _without_idle_knobs(bench, finalist)
         name = f"confirm/{len(outcome.dropped)}"
         seed = random.Random(f"{bench.session.seed}/{name}").getrandbits(32)
         result = confirm(bench.arms(name, setting), [CLAIM], seed, looks=workload.looks)[CLAIM]

@@ -21,7 +21,8 @@ class KnobSettings(Settings):
     knobs: KnobSpace = {}
     """The variables to search. A name alone takes its values from the catalog."""
     trials: Count = 12
-    """The most launches to spend on the search. A space no larger is measured in full."""
+    """The most settings to try, besides checking the best for idle knobs. A space no larger is
+    measured in full."""
 
 
 @dataclass(frozen=True)
