@@ -254,10 +254,10 @@ def _worth_more(result: Comparison, claim: Claim, min_gain: float) -> bool:
     """Once a claim has a win, a point that can add little is not worth more launches."""
 
     def matters(point: Point) -> bool:
-        interval = result.effects[point].interval
-        if point not in claim.points or not result.better or interval is None:
+        effect = result.effects[point]
+        if point not in claim.points or not result.better or effect.interval is None:
             return True
-        return interval[1] >= WORTH_WAITING * min_gain
+        return (effect.gain + effect.interval[1]) / 2 >= WORTH_WAITING * min_gain
 
     return any(map(matters, result.undecided))
 

@@ -17,7 +17,9 @@ NOISE = 0.008
 EFFECT = 0.03
 INTERACTION = 0.015
 # Scores this far behind the best are compressed: how bad a bad setting is matters little.
-FAR_BEHIND = 0.15
+FAR_BEHIND = 0.2
+# Only what a setting saves beyond this counts, since less could never be confirmed.
+UNPROVABLE = 0.01
 # Fitting is cubic in the settings kept: the best, and an even sample of the rest.
 MAX_FITTED = 200
 
@@ -36,7 +38,8 @@ class KnobModel:
         self._usable = [choice for choice in self._fitted if max(scores[choice]) < math.inf]
         logs = np.array([typical[choice] for choice in self._fitted])
         behind = logs - (logs[0] if self._usable else 0)
-        logs = FAR_BEHIND * np.log1p(np.minimum(behind, 1) / FAR_BEHIND)
+        far = np.clip(behind / FAR_BEHIND, 1, 3)
+        logs = np.minimum(behind, FAR_BEHIND) + FAR_BEHIND * np.log(far)
         self._centre = logs.mean()
         noise = np.diag([NOISE**2 / len(scores[choice]) for choice in self._fitted])
 
@@ -81,7 +84,7 @@ class KnobModel:
         lead = shared[1:] - shared[1:, :1]
         among = shared[1:, 1 : len(anchors)] + NOISE**2 * np.eye(len(running))
         variance -= (lead * np.linalg.solve(among, lead)).sum(axis=0)
-        return expected_saving(mean[0] - mean, variance)[len(anchors) :]
+        return expected_saving(mean[0] - mean - UNPROVABLE, variance)[len(anchors) :]
 
     def _explained(self, choices: Sequence[Choice]) -> Floats:
         return self._whiten @ self._kernel(self._fitted, choices)

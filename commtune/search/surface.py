@@ -1,7 +1,8 @@
 """A model of log time over size, family and channels, with its uncertainty.
 
 The mean is a cost model per family: latency + bytes / (channels x channel rate) + bytes / link
-rate. A Gaussian process carries what that misses, so neighbouring sizes inform each other.
+rate + channels x overhead. A Gaussian process carries what that misses, so neighbouring sizes
+inform each other.
 """
 
 import math
@@ -17,11 +18,14 @@ from commtune.search.estimate import Floats
 Cell = tuple[int, Candidate]
 Indices = NDArray[np.intp]
 
-# Priors for the logs of the three costs (latency, per channel, per link), around the default's.
-PROTOCOL_SHIFT = {"ll": (0.0, 1.0, 0.7), "ll128": (0.2, 0.4, 0.2), "simple": (0.5, 0.0, 0.0)}
-SPREAD_SHARED = (0.3, 1.0, 0.7)
-SPREAD_GROUP = (0.2, 0.4, 0.4)
-SPREAD_FAMILY = (0.2, 0.3, 0.3)
+# Priors for the logs of the costs (latency, channel, link, overhead), around the default's.
+COSTS = 4
+PROTOCOL_SHIFT = {"ll": (0, 1.0, 0.7, 0), "ll128": (0.2, 0.4, 0.2, 0), "simple": (0.5, 0, 0, 0)}
+SPREAD_SHARED = (0.3, 1.0, 0.7, 1.0)
+SPREAD_GROUP = (0.2, 0.4, 0.4, 0.4)
+SPREAD_FAMILY = (0.2, 0.3, 0.3, 0.8)
+# The share of the latency that one more channel adds.
+OVERHEAD = 0.001
 
 # What the cost model misses, in log time; reaches are in octaves.
 BY_SIZE, BY_FAMILY, BY_SHARE, BY_CELL = 0.05, 0.07, 0.07, 0.01
@@ -52,6 +56,7 @@ class Surface:
         self._family = np.array([families.index(cell[1].family) for cell in everything])
         self._size = np.log2([float(size) for size, _ in everything])
         self._channels = np.log2([max(1, cell[1].channels) for cell in everything])
+        self._named = cells
         self._cells = np.arange(len(cells))
         self._rows = np.arange(len(cells), len(everything))
         self._prior, self._prior_root = _cost_prior(families, default, self._channels.max())
@@ -100,11 +105,22 @@ class Surface:
         cross = self._roughness * self._kernel(self._rows, self._cells)
         self._explained = whiten @ (cross + slopes @ self._slopes[self._cells].T)
         self.mean: Floats = centre[self._cells] + self._explained.T @ (whiten @ residuals)
+        self._believe_rows(readings, NOISE**2 * whiten.T @ whiten @ residuals)
         self.variance: Floats = (
             self._roughness * (BY_SIZE**2 + BY_FAMILY**2 + BY_SHARE**2 + BY_CELL**2)
             + (self._slopes[self._cells] ** 2).sum(axis=1)
             - (self._explained**2).sum(axis=0)
         )
+
+    def _believe_rows(self, readings: Sequence[Reading], errors: Floats) -> None:
+        """Smoothing rounds off a cliff's edge, where the best candidate often is.
+
+        Noise seldom makes a row much faster, so no cell is held far above its own reading.
+        """
+        excess: dict[Cell, float] = {}
+        for reading, error in zip(readings, errors, strict=True):
+            excess[reading.cell] = min(excess.get(reading.cell, 0), error + NOISE)
+        self.mean += [excess.get(cell, 0) for cell in self._named]
 
     def _fit_costs(self, logs: Floats, covariance: Floats, position: Floats) -> Floats:
         """Damped Gauss-Newton for the most likely costs, in units of their prior spread."""
@@ -145,12 +161,12 @@ class Surface:
 
     def _linearise(self, at: Indices, position: Floats) -> tuple[Floats, Floats]:
         """The cost model near `position`, as its value at the prior's centre and its slopes."""
-        family, size = self._family[at], self._size[at]
-        costs = (self._prior + (self._prior_root @ position).reshape(-1, 3))[family]
-        octaves = np.column_stack([np.zeros(len(at)), size - self._channels[at], size])
+        family, size, channels = self._family[at], self._size[at], self._channels[at]
+        costs = (self._prior + (self._prior_root @ position).reshape(-1, COSTS))[family]
+        octaves = np.column_stack([np.zeros(len(at)), size - channels, size, channels])
         terms = np.exp(costs + math.log(2) * octaves)
         total = terms.sum(axis=1)
-        roots = self._prior_root.reshape(len(self._prior), 3, -1)
+        roots = self._prior_root.reshape(len(self._prior), COSTS, -1)
         slopes = np.einsum("nk,nkp->np", terms / total[:, None], roots[family])
         return np.log(total) - slopes @ position, slopes
 
@@ -178,8 +194,10 @@ def _cost_prior(
     """The centre of each family's log costs, and a square root of their covariance."""
     latency = min(default.values())
     link = min(log_time - math.log(size) for size, log_time in default.items()) - math.log(2)
-    shared = np.array([latency, link + math.log(2) * channel_octaves, link])
-    centre = np.array([shared + PROTOCOL_SHIFT.get(proto, (0, 0, 0)) for _, proto in families])
+    shared = np.array(
+        [latency, link + math.log(2) * channel_octaves, link, latency + math.log(OVERHEAD)]
+    )
+    centre = np.array([shared + PROTOCOL_SHIFT.get(proto, 0) for _, proto in families])
     names = np.array(families)
     groups = sum(np.equal.outer(names[:, part], names[:, part]) * 1.0 for part in (0, 1))
     covariance = (
