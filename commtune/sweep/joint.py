@@ -31,10 +31,9 @@ from commtune.sweep.process import Metric, Outcome, Setting
 from commtune.sweep.process.tuning import OVERALL
 from commtune.sweep.session import Request, Session
 from commtune.sweep.tp4_decode import ARM_S
-from commtune.sweep.tp4_decode.bench import Bench, find_bench, rows_of
+from commtune.sweep.tp4_decode.bench import Bench, find_bench, planned_bench, rows_of
 from commtune.sweep.tp4_decode.bundles import applies_to, depends_on, frameworks
 from commtune.sweep.tp4_decode.curves import fault_of, typical_error
-from commtune.sweep.tp4_decode.server import find_server
 from commtune.sweep.tp4_decode.settings import ServingSettings
 from commtune.sweep.tp4_decode.space import OFF, present_maximum
 from commtune.sweep.tp4_decode.thresholds import Arm
@@ -184,8 +183,10 @@ class Joint(process.Workload):
 
 
 def plan(node: Node, settings: Settings) -> list[Step]:
-    workloads = _workloads(Bench(node, settings, find_server(node, settings)), settings)
-    return [step for each in workloads for step in process.plan(node, each, settings.trials, ARM_S)]
+    bench, steps = planned_bench(node, settings)
+    for workload in _workloads(bench, settings):
+        steps += process.plan(node, workload, settings.trials, ARM_S)
+    return steps
 
 
 def run(session: Session, settings: Settings) -> Findings:

@@ -8,13 +8,12 @@ from commtune.sweep import rccl
 from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.session import Session
-from commtune.sweep.tp4_decode.bench import CURVE_LAUNCHES, Bench, find_bench
+from commtune.sweep.tp4_decode.bench import CURVE_LAUNCHES, find_bench, planned_bench
 from commtune.sweep.tp4_decode.bundles import prefix
 from commtune.sweep.tp4_decode.exhibits import measured
 from commtune.sweep.tp4_decode.findings import Presenter
 from commtune.sweep.tp4_decode.rccl_rules import arms_of, rccl_settings, sizes_to_tune, tune_rules
 from commtune.sweep.tp4_decode.recording import replay
-from commtune.sweep.tp4_decode.server import find_server
 from commtune.sweep.tp4_decode.settings import Settings
 from commtune.sweep.tp4_decode.tune import bases_of, tune
 
@@ -55,14 +54,13 @@ def tune_group(session: Session, nodes: list[Node], settings: Settings) -> Findi
 
 
 def plan(node: Node, settings: Settings) -> list[Step]:
-    bench = Bench(node, settings, find_server(node, settings))
+    bench, steps = planned_bench(node, settings)
     workload, each = bench.workload, LOOKS[0]
     ends = " to ".join(workload.name(workload.sizes[at].bytes) for at in (0, -1))
     title = f"{workload.deployment.title} at TP{workload.deployment.tp}"
     bases = bases_of(workload)
     bundles = sum(kernel.backend != "qr_fp" for kernel in bench.quick_kernels())
-    steps = [
-        Step(f"Not ready: {settings.python} has no {settings.engine_name}. With it:", 0),
+    steps += [
         Step(
             f"Measure every backend of {title}, at {len(workload.sizes)} sizes from {ends}",
             CURVE_LAUNCHES[0],
@@ -77,7 +75,7 @@ def plan(node: Node, settings: Settings) -> list[Step]:
             bench.arm_request("plan", bases[0], 0).command,
             ARM_S,
         ),
-    ][bench.server.present :]
+    ]
     if sizes := sizes_to_tune(bases[-1].routes, settings):
         steps += rccl.plan(node, rccl_settings(bench, settings, sizes))
         steps.append(Step("Confirm any rules through the dispatcher", 2 * each, None, ARM_S))

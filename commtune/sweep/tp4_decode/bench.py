@@ -20,6 +20,7 @@ from commtune.programs import allreduce
 from commtune.programs.allreduce import Kernel, Operation, Point, Row
 from commtune.results.journal import Reading
 from commtune.sweep.benchmark import required_variables
+from commtune.sweep.kinds import Step
 from commtune.sweep.session import NODE_AT_FAULT, Request, Session
 from commtune.sweep.tp4_decode.curves import Curves, pool
 from commtune.sweep.tp4_decode.server import Server, find_server
@@ -255,6 +256,14 @@ def rows_of(record: Reading) -> list[Row]:
         )
         for sample in record.samples
     ]
+
+
+def planned_bench(node: Node, settings: ServingSettings) -> tuple[Bench, list[Step]]:
+    """As if the engine were installed, with a step that says so if it is not."""
+    server = find_server(node, settings)
+    missing = Step(f"Not ready: {settings.python} has no {settings.engine_name}. With it:", 0)
+    bench = Bench(node, settings, dataclasses.replace(server, present=True))
+    return bench, [] if server.present else [missing]
 
 
 def find_bench(node: Node, settings: ServingSettings) -> Bench:

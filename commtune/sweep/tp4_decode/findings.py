@@ -63,7 +63,7 @@ class Presenter(Bundler):
             why = (
                 "no exact setting can be offered" if lossy else "no exact setting was proven faster"
             )
-            yield f"{start}: {'' if outcome.winners else 'keep the defaults; '}{why}."
+            yield f"{start}: {'' if outcome.winners else 'keep the defaults of the engine; '}{why}."
         for winner in outcome.winners:
             arm = winner.arm
             price = "exact, on a lossy baseline" if lossy else "exact"

@@ -10,7 +10,7 @@ from commtune.search.compare import Claim, confirm
 from commtune.sweep import rccl
 from commtune.sweep.session import Session
 from commtune.sweep.tp4_decode.bench import Bench
-from commtune.sweep.tp4_decode.bundles import prefix
+from commtune.sweep.tp4_decode.bundles import frameworks, prefix
 from commtune.sweep.tp4_decode.settings import Settings
 from commtune.sweep.tp4_decode.thresholds import EXACT, Arm
 from commtune.sweep.tp4_decode.tune import DEFAULT, Outcome
@@ -56,7 +56,14 @@ def tune_rules(
     proposed, found.bundles = found.bundles, []
     for bundle in proposed:
         depends_on = {**bundle.depends_on, **beneath.settings.env}
-        bundle = bundle.model_copy(update={"id": name, "scope": name, "depends_on": depends_on})
+        bundle = bundle.model_copy(
+            update={
+                "id": name,
+                "scope": name,
+                "depends_on": depends_on,
+                "frameworks": frameworks(bench.workload.deployment),
+            }
+        )
         if reason := _why_not(session, bench, bundle):
             found.verdicts, found.knobs = [f"The RCCL rules are not offered: {reason}."], []
         else:

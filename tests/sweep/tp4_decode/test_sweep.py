@@ -87,8 +87,19 @@ def test_rccl_rules_are_planned_only_for_sizes_that_reach_rccl():
         order = read_order("tp4-decode", ["model=8192x80", "chunk=1024", *more], simulate="mi300x")
         commands = [step.example for step in runner.plan(order) if step.example]
         specs = [json.loads(command.files["spec.json"]) for command in commands]
-        return order, [spec["sizes"] for spec in specs if "collective" in spec]
+        return [spec["sizes"] for spec in specs if "collective" in spec]
 
-    assert not rccl_sizes()[1]
-    tuned = rccl_sizes("concurrency=1,512")[1][0]
+    assert not rccl_sizes()
+    tuned = rccl_sizes("concurrency=1,512")[0]
     assert {8 << 20, 12 << 20, 16 << 20} <= set(tuned) and 16384 not in tuned
+
+
+def test_rccl_rules_are_confirmed_again_through_the_engine(tmp_path):
+    recipe = tmp_path / "serve.sh"
+    recipe.write_text("vllm serve m -tp 8 --disable-custom-all-reduce")
+    run, _ = simulate(tmp_path, recipe=str(recipe), chunk=4, concurrency=4)
+    (bundle,) = run.knobs.bundles
+    assert bundle.id.endswith("-rules") and (run.path / "rccl-tuner.csv").exists()
+    through_engine = run.samples().query("key.str.contains('rules/')").groupby("variables")
+    default, tuned = through_engine.time_us.min()
+    assert tuned < 0.9 * default
