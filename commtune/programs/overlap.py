@@ -26,11 +26,11 @@ class StepTimes:
     decode_us: float  # a small step on one stream, replayed from a graph
     right: bool
 
-    @property
-    def overlap(self) -> float:
-        """The time saved, as a share of the most that hiding one kind of work could save."""
-        hideable = min(self.communication_us, self.single_us - self.communication_us)
-        return (self.single_us - self.overlapped_us) / hideable if hideable > 0 else 0.0
+
+def achieved(overlapped: float, single: float, communication: float) -> float:
+    """The time saved, as a share of the most that hiding one kind of work could save."""
+    hideable = min(communication, single - communication)
+    return min(max((single - overlapped) / hideable, 0.0), 1.0) if hideable > 0 else 0.0
 
 
 @dataclass(frozen=True)

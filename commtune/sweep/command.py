@@ -18,7 +18,7 @@ from commtune.results.journal import Reading
 from commtune.sweep import process
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.process import Metric, Setting
-from commtune.sweep.process.tuning import OVERALL
+from commtune.sweep.process.bench import OVERALL
 from commtune.sweep.session import Request, Session
 
 # After a label: punctuation, perhaps a unit in brackets, and then the number.

@@ -1,6 +1,7 @@
 """`sweep overlap`: the number of hardware queues, ranked by a probe with several streams."""
 
 import dataclasses
+import statistics
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
@@ -27,6 +28,7 @@ from commtune.sweep.session import NODE_AT_FAULT, Request, Session
 
 VARIABLES = {"amd": "GPU_MAX_HW_QUEUES", "nvidia": "CUDA_DEVICE_MAX_CONNECTIONS"}
 OVERLAPPED, SINGLE, DECODE = "overlapped step", "single-stream step", "single-stream decode step"
+ALONE = "all-reduces alone"
 # What SGLang's multi-stream mode and ATOM's two-batch overlap ask for.
 OVERLAP_STREAMS = 5
 MOST_QUEUES = 32
@@ -129,7 +131,7 @@ class Overlap(process.Workload):
         if not times.right:
             return Reading("wrong", "the overlapped step gave other values than the single stream")
         values = {OVERLAPPED: times.overlapped_us, SINGLE: times.single_us, DECODE: times.decode_us}
-        values |= {"all-reduces alone": times.communication_us, "overlap": times.overlap}
+        values[ALONE] = times.communication_us
         queues = self.queues(setting)
         samples = [{"metric": name, "value": v, "queues": queues} for name, v in values.items()]
         labels = {"torch": "torch", "rccl": "the probe's RCCL"}
@@ -199,8 +201,15 @@ def _by_queues(workload: Overlap, outcome: Outcome) -> list[Trial]:
     return sorted(trials, key=lambda trial: workload.queues(trial.setting))
 
 
-def _overlap(trial: Trial) -> float:
-    return float(next(s["value"] for s in trial.records[0].samples if s["metric"] == "overlap"))
+def _percent_hidden(trial: Trial, outcome: Outcome) -> float:
+    """Against medians over the launches: the work on one stream is the same in all of them."""
+    trials = [outcome.default, *(other for other, _ in outcome.trials if not other.failure)]
+    samples = [sample for other in trials for sample in other.records[0].samples]
+    single, alone = (
+        statistics.median(sample["value"] for sample in samples if sample["metric"] == name)
+        for name in (SINGLE, ALONE)
+    )
+    return 100 * overlap.achieved(trial.values[OVERLAPPED], single, alone)
 
 
 def _table(workload: Overlap, outcome: Outcome) -> Table:
@@ -212,7 +221,7 @@ def _table(workload: Overlap, outcome: Outcome) -> Table:
         if trial.failure:
             return [label, f"failed: {trial.failure}", "", "", ""]
         overlapped, single, decode = (f"{trial.values[m] / 1e3:.4g}" for m in workload.metrics)
-        return [label, overlapped, f"{round(100 * _overlap(trial))}%", single, decode]
+        return [label, overlapped, f"{_percent_hidden(trial, outcome):.0f}%", single, decode]
 
     return Table(
         title=f"{workload.title}: one launch for each {workload.variable}",
@@ -238,7 +247,7 @@ def _charts(workload: Overlap, outcome: Outcome) -> list[Chart]:
         )
         for name in (SINGLE, OVERLAPPED)
     ]
-    shares = [Series(name="overlap", x=x, y=[100 * _overlap(t) for t in trials.values()])]
+    shares = [Series(name="overlap", x=x, y=[_percent_hidden(t, outcome) for t in trials.values()])]
     return [
         Chart(
             title=title,

@@ -188,7 +188,21 @@ def test_overlap_picks_the_fewest_queues_that_tie_and_suffice(
     found, session = sweep("overlap", [f"recipe={tmp_path}/serve.sh"] * bool(recipe), program)
     assert members(found) == [{"GPU_MAX_HW_QUEUES": chosen}] * bool(chosen)
     assert all(bundle.provisional for bundle in found.bundles)
-    assert len(found.tables[0].rows) == 9 and len(session.records) <= 21
+    assert len(found.tables[0].rows) == 9 and len(session.records) <= 23
+
+
+def test_one_stall_neither_rules_out_a_value_nor_inflates_its_overlap(sweep):
+    steady, stalled = queues({5: 90, 6: 90}), queues({5: 90}, decode={5: 27})
+    stalls = ["5"]
+
+    def program(command, noise):
+        if command.env.get("GPU_MAX_HW_QUEUES") in stalls and stalls.pop():
+            return stalled(command, noise)
+        return steady(command, noise)
+
+    found, _ = sweep("overlap", [], program)
+    assert members(found) == [{"GPU_MAX_HW_QUEUES": "5"}]
+    assert found.charts[1].series[0].y[4] == pytest.approx(75, abs=3)
 
 
 def test_overlap_fails_where_the_variable_misses_a_rank(sweep):

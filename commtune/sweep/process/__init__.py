@@ -8,8 +8,9 @@ from commtune.results.bundle import Bundle
 from commtune.results.findings import Findings
 from commtune.search.compare import Claim, combine
 from commtune.sweep.kinds import Recheck, Step
+from commtune.sweep.process.bench import CLAIM, OVERALL, Bench, Trial
 from commtune.sweep.process.findings import Presenter
-from commtune.sweep.process.tuning import CLAIM, OVERALL, Bench, Outcome, Trial, setting_of, tune
+from commtune.sweep.process.tuning import Outcome, setting_of, tune
 from commtune.sweep.process.workload import KnobSettings, Metric, Setting, Workload, spelled
 from commtune.sweep.session import Session
 

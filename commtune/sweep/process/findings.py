@@ -5,7 +5,8 @@ from commtune.config.catalog import catalog
 from commtune.results.bundle import Bundle, Evidence, KnobEntry, Member
 from commtune.results.findings import Figure, Findings, Table
 from commtune.search.compare import Effect
-from commtune.sweep.process.tuning import LEAST_GAIN, OVERALL, Outcome
+from commtune.sweep.process.bench import OVERALL
+from commtune.sweep.process.tuning import LEAST_GAIN, Outcome
 from commtune.sweep.process.workload import Workload, spelled
 from commtune.sweep.session import Session
 

@@ -10,31 +10,21 @@ from itertools import product
 from commtune.cluster.connect import in_parallel
 from commtune.cluster.node import Node, NodeFailure
 from commtune.results.bundle import Bundle, read_knobs
-from commtune.results.journal import Record
-from commtune.search.compare import MIN_GAIN, Claim, Comparison, Measure, combine, confirm
+from commtune.search.compare import MIN_GAIN, Comparison, confirm
 from commtune.search.knobs import KnobSearch
 from commtune.sweep.budget import OutOfTime
+from commtune.sweep.process.bench import CLAIM, OVERALL, Bench, Trial
 from commtune.sweep.process.workload import Setting, Workload, spelled
 from commtune.sweep.session import Session
 
-OVERALL = "overall"  # the weighted score, which is what a winner must improve
-CLAIM = Claim("tuned", "default", (OVERALL,))
 # A smaller gain in one launch is not worth a confirmation.
 LEAST_GAIN = 0.01
 # In one launch, a smaller loss in a metric may be noise.
 NOTICEABLE = 0.04
 # A knob whose removal costs less is not worth a line in a recipe.
 IDLE = 0.015
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One launch."""
-
-    setting: Setting
-    records: Sequence[Record]
-    values: Mapping[str, float]  # of each metric, in its own unit; empty if it failed
-    failure: str = ""
+# One stall in a guarded metric should not rule out a good setting.
+MOST_REPEATS = 2
 
 
 @dataclass
@@ -47,60 +37,6 @@ class Outcome:
     comparison: Comparison | None = None  # of the winner against the default
     dropped: list[str] = field(default_factory=list)
     finished: bool = False
-
-
-class Bench:
-    """A workload on like nodes, which form teams of as many as one launch takes."""
-
-    def __init__(self, session: Session, nodes: Sequence[Node], workload: Workload) -> None:
-        size = workload.team
-        if len(nodes) < size:
-            reason = f"a launch spans {size} like nodes, and there are {len(nodes)}"
-            raise NodeFailure(nodes[0].name, f"{reason}; give --ray a cluster that has them")
-        self.session, self.workload = session, workload
-        self.teams = [nodes[at : at + size] for at in range(0, len(nodes) - size + 1, size)]
-
-    def launch(self, name: str, setting: Setting, team: int = 0) -> Trial:
-        parts = self.workload.parts(self.teams[team], f"{self.workload.name}/{name}", setting)
-        own = {"setting": dict(setting)}
-        requests = [
-            (node, dataclasses.replace(r, asked=r.asked | own, baseline=not setting))
-            for node, r in parts
-        ]
-        return self.read(setting, self.session.launch(requests))
-
-    def earlier(self, name: str, setting: Setting) -> Trial | None:
-        """The same launch on any team, which a resume with other nodes need not repeat."""
-        key = f"{self.workload.name}/{name}"
-        records = self.session.history(self.teams[0][0], key)
-        same = [r for r in records if r.key == key and r.asked["setting"] == setting]
-        whole = [record for record in same if record.launch == same[0].launch]
-        return self.read(setting, whole) if whole else None
-
-    def costs(self, trial: Trial) -> dict[str, float]:
-        metrics = self.workload.metrics
-        costs = {name: metrics[name].cost(value) for name, value in trial.values.items()}
-        return costs | {OVERALL: combine(costs, {name: m.weight for name, m in metrics.items()})}
-
-    def arms(self, name: str, setting: Setting) -> Measure:
-        """`tuned` and `default`, on one team."""
-
-        def measure(arm: str, index: int) -> dict[str, float] | None:
-            trial = self.launch(f"{name}/{arm}/{index}", setting if arm == CLAIM.arm else {})
-            return None if trial.failure else self.costs(trial)
-
-        return measure
-
-    def read(self, setting: Setting, records: Sequence[Record]) -> Trial:
-        values = {
-            sample["metric"]: sample["value"]
-            for record in records
-            for sample in record.samples
-            if sample.get("metric") in self.workload.metrics and 0 < sample["value"] < math.inf
-        }
-        failures = [record.reason or record.status for record in records if not record.ok]
-        failures += [f"no value for {name}" for name in self.workload.metrics if name not in values]
-        return Trial(setting, records, {} if failures else values, next(iter(failures), ""))
 
 
 def tune(session: Session, nodes: Sequence[Node], workload: Workload, trials: int) -> Outcome:
@@ -144,7 +80,7 @@ def _search(
     search = KnobSearch(space, session.seed, study, workload.name, start, workload.allowed)
     search.tell(workload.whole({}), 1.0)
     grid = _grid(workload, space, trials, session.seed)
-    whole = True
+    whole, repeated = True, list[Trial]()
     try:
         while count := min(len(defaults), trials - len(outcome.trials)):
             done = len(outcome.trials)
@@ -152,6 +88,9 @@ def _search(
             if not asked or not (whole := session.budget.affords(1 + 2 * workload.looks[0])):
                 break
             for trial in _round(bench, [workload.changes(setting) for setting in asked]):
+                if len(repeated) < MOST_REPEATS and _gains_but_harms(bench, trial):
+                    repeated.append(trial)
+                    trial = _better_of_two(bench, trial)
                 score = _score(bench, trial)
                 outcome.trials.append((trial, score))
                 search.tell(workload.whole(trial.setting), score)
@@ -188,17 +127,39 @@ def _round(bench: Bench, settings: Sequence[Setting]) -> list[Trial]:
     return in_parallel(launch, range(len(settings)))
 
 
-def _score(bench: Bench, trial: Trial) -> float | None:
-    """Over the same team's default. A metric that loses counts extra: it would bar the export."""
-    if trial.failure:
-        return None
+def _ratios(bench: Bench, trial: Trial) -> dict[str, float]:
+    """Each cost over the same team's default."""
     key, node = f"{bench.workload.name}/default", trial.records[0].node
     own = [r for r in bench.session.records if r.key == key and r.ok]
     launch = next((r.launch for r in reversed(own) if r.node == node), own[-1].launch)
     default = bench.costs(bench.read({}, [r for r in own if r.launch == launch]))
-    ratios = {name: cost / default[name] for name, cost in bench.costs(trial).items()}
-    overall = ratios.pop(OVERALL)
-    return overall * max(1.0, max(ratios.values()) / (1 + NOTICEABLE))
+    return {name: cost / default[name] for name, cost in bench.costs(trial).items()}
+
+
+def _score(bench: Bench, trial: Trial) -> float | None:
+    """A metric that loses counts extra: it would bar the export."""
+    if trial.failure:
+        return None
+    ratios = _ratios(bench, trial)
+    return ratios.pop(OVERALL) * max(1.0, max(ratios.values()) / (1 + NOTICEABLE))
+
+
+def _gains_but_harms(bench: Bench, trial: Trial) -> bool:
+    ratios = {} if trial.failure else _ratios(bench, trial)
+    return ratios.get(OVERALL, 1) < 1 - MIN_GAIN and max(ratios.values()) > 1 + NOTICEABLE
+
+
+def _better_of_two(bench: Bench, trial: Trial) -> Trial:
+    names = [[node.name for node in team] for team in bench.teams]
+    team = next((at for at, own in enumerate(names) if trial.records[0].node in own), None)
+    again = trial if team is None else bench.launch("again", trial.setting, team)
+    if again.failure:
+        return again
+    values = {
+        name: min(trial.values[name], again.values[name], key=metric.cost)
+        for name, metric in bench.workload.metrics.items()
+    }
+    return dataclasses.replace(trial, values=values)
 
 
 def _without_idle_knobs(bench: Bench, setting: Setting) -> Setting:
