@@ -55,7 +55,8 @@ def as_docker(export: Export, image: str | None = None) -> str:
         entry = f"--entrypoint {shlex.quote(export.command[0])}"
         lines += [f'{entry} "$@" {named}', _shell_words(export.command[1:])]
     else:
-        export.notes.append("Arguments to this script are the image and its serve command.")
+        before = "" if image else "more options for docker run, the image, and "
+        export.notes.append(f"Arguments to this script are {before}the serve command.")
         given = " ".join(filter(None, [image and named, '"$@"', shlex.join(export.flag_words)]))
         lines.append(given)
     return _header(export) + " \\\n  ".join(lines) + "\n"
