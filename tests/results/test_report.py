@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -11,6 +13,7 @@ from commtune.results.bundle import Bundle, Evidence, Gate, Knobs, Member, write
 from commtune.results.findings import Chart, Figure, Findings, Matrix, Series, Table
 from commtune.results.report import page, plot, write_report
 from commtune.results.report.changes import Change, figure_changes
+from tests.support import without_network
 
 HOSTILE = '<script>alert("$x^{$ & </svg>")</script> {{ 7*7 }} 节点'
 
@@ -214,3 +217,19 @@ def test_bad_input_is_named(tmp_path):
     (save(tmp_path) / "findings.json").write_text('{"charts": [{"title": 1}]}')
     with pytest.raises(InputError, match=r"findings\.json: charts\.0\.title"):
         write_report(tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_real_browser_builds_no_element_from_a_nodes_name(tmp_path):
+    name = "<script>document.write(6*7*1001)</script>"
+    findings = everywhere(name) + Findings(verdicts=[f"`{name}`"])
+    nodes = [{"name": name, "verdict": "unjudged", "reason": name}, {"name": "<script>"}]
+    path = write_report(save(tmp_path, findings, nodes=nodes))
+    browser = ["chromium", "--headless", "--no-sandbox", "--disable-background-networking"]
+    browser += [f"--user-data-dir={tmp_path}/profile", "--dump-dom", path.as_uri()]
+    done = subprocess.run(
+        [*without_network(), *browser], capture_output=True, text=True, timeout=120
+    )
+    shown = Page(done.stdout)
+    assert "svg" in shown.tags and "script" not in shown.tags and "42042" not in done.stdout
+    assert f"{name}: unjudged." in shown.text and name in shown.drawn

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from commtune.results.findings import Chart, Figure, Findings, Matrix, Series, Table
 from commtune.results.report import changes
 from commtune.results.report.run import Run
-from commtune.results.report.text import looks, number
+from commtune.results.report.text import is_crowded, looks, number
 from commtune.units import format_duration, format_size
 
-MAX_DRAWN = 60  # at about 50 ms each; further charts show their figures as a table
+MAX_DRAWN = 60  # keeps a rack to seconds; further charts show their figures as a table
 MAX_CHANGES_SHOWN = 40
 
 _NUMERIC = re.compile(r"[-+\N{MINUS SIGN}]?\d[\d.,]*\s?[^\s\d]{0,5}(\s.{0,24})?|\W?")
@@ -76,7 +76,7 @@ def comparison_page(before: Run, after: Run) -> str:
 def _arrange(findings: Findings, rack: bool) -> tuple[dict[str, Section], dict[str, Section]]:
     sections: dict[str, Section] = {}
     by_node: dict[str, Section] = {}
-    for kind in ("charts", "matrices", "tables"):
+    for kind in ("matrices", "charts", "tables"):  # so the links come first
         for exhibit in getattr(findings, kind):
             if rack and exhibit.node:
                 section = by_node.setdefault(exhibit.node, Section())
@@ -105,7 +105,7 @@ def _render(template: str, runs: Sequence[Run], **context: Any) -> str:
     drawn = 0
 
     def draw(chart: Chart, earlier: Sequence[Series]) -> Markup | None:
-        from commtune.results.report import plot  # half a second, which a run with no chart saves
+        from commtune.results.report import plot  # a run with no chart saves the import
 
         nonlocal drawn
         drawn += 1
@@ -119,17 +119,27 @@ def _render(template: str, runs: Sequence[Run], **context: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=number, size=format_size, duration=format_duration, percent="{:+.1%}".format
+        number=number,
+        size=format_size,
+        duration=format_duration,
+        percent="{:+.1%}".format,
+        prose=_prose,
     )
     environment.globals.update(
         stamp=stamp,
         unmeasured=unmeasured,
         draw=draw,
         looks=looks,
+        is_crowded=is_crowded,
         numeric_columns=_numeric_columns,
         peak=_peak,
     )
     return environment.get_template(template).render(context)
+
+
+def _prose(text: str) -> Markup:
+    """Sentences are written for the terminal, with commands in backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _numeric_columns(table: Table) -> set[int]:

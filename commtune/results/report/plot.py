@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 
 from commtune.results.findings import Chart, Series
-from commtune.results.report.text import Look, looks, number
+from commtune.results.report.text import Look, is_crowded, looks, number
 from commtune.units import format_size
 
 WIDTH, HEIGHT = 6.0, 3.3  # inches
@@ -67,15 +67,16 @@ def draw(chart: Chart, stamp: str = "", earlier: Sequence[Series] = ()) -> str:
     return f'<svg role="img" {found[1]}>{body}'
 
 
-def _axes(height: float, left: float, top: float) -> Axes:
+def _axes(width: float, height: float, left: float, top: float) -> Axes:
     """Margins are given in inches, as fitting them to the text would double the time."""
     bottom = 0.5
-    box = (left / WIDTH, bottom / height, 1 - (left + 0.3) / WIDTH, 1 - (bottom + top) / height)
-    return Figure(figsize=(WIDTH, height)).add_axes(box)
+    box = (left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + top) / height)
+    return Figure(figsize=(width, height)).add_axes(box)
 
 
 def _curves(chart: Chart, earlier: Sequence[Series]) -> Axes:
-    axes = _axes(HEIGHT, left=0.68, top=0.5 if chart.bytes_per_token else 0.12)
+    size = (2 * WIDTH, 1.6 * HEIGHT) if is_crowded(chart) else (WIDTH, HEIGHT)
+    axes = _axes(*size, left=0.68, top=0.5 if chart.bytes_per_token else 0.12)
     look = looks([*chart.series, *earlier])
     for series in earlier:
         axes.plot(series.x, series.y, ls=(0, (3, 2)), lw=1.3, **_pen(look[series.name]))
@@ -111,7 +112,7 @@ def _bars(chart: Chart) -> Axes:
     names = [textwrap.fill(chart.x_text(x)[:90], 30) for x in places]
     longest = max((len(line) for name in names for line in name.splitlines()), default=0)
     height = 0.9 + len(places) * max(0.32, 0.16 * len(chart.series))
-    axes = _axes(height, left=0.25 + 0.075 * longest, top=0.12)
+    axes = _axes(WIDTH, height, left=0.25 + 0.075 * longest, top=0.12)
     look = looks(chart.series)
     row = {x: index for index, x in enumerate(places)}
     thickness = 0.7 / max(len(chart.series), 1)

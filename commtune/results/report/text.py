@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from commtune.results.findings import Series
+from commtune.results.findings import Chart, Series
 
 GREY = "#7d8694"
 # Okabe and Ito's palette for colour-blind readers, without its yellow, and two more.
@@ -17,6 +17,11 @@ def number(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "\N{EN DASH}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{round(value, 12) + 0.0:.4g}"
+
+
+def is_crowded(chart: Chart) -> bool:
+    """Such a chart takes the page's whole width."""
+    return chart.style == "lines" and len(chart.series) > len(PALETTE)
 
 
 @dataclass(frozen=True)
