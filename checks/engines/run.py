@@ -28,6 +28,7 @@ from commtune.engines.recipe import Recipe
 from commtune.engines.routing import Router
 from commtune.node.launch import SCRATCH, Output
 from commtune.programs import allreduce
+from commtune.programs.probe import SPEC
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -37,7 +38,7 @@ PYTHON = CACHE / "venv" / "bin" / "python"
 REQUIREMENTS = """torch==2.13.0 numpy==2.4.6 transformers==5.19.0 pydantic==2.14.4 msgspec==0.23.0
 pyzmq==27.3.0 psutil==7.2.2 cachetools==8.0.5 requests==2.34.2 pillow==13.0.0 blake3==1.0.12
 cloudpickle==3.1.3 py-cpuinfo==9.0.0 aiohttp==3.14.5 pybase64==1.6.0 meteorjson==3.13.0
-einops==0.8.2 cbor2==6.4.0 prometheus_client==0.27.0"""
+einops==0.8.2 cbor2==6.4.0 prometheus_client==0.27.0 prettytable==3.16.0"""
 
 
 def install():
@@ -168,11 +169,13 @@ class Check:
         with tempfile.TemporaryDirectory() as folder:
             for name, text in command.files.items():
                 Path(folder, name).write_text(text)
+            spec = json.loads(command.files[SPEC]) | {"step_s": 60}  # no kernel is compiled here
+            Path(folder, SPEC).write_text(json.dumps(spec))
             argv = [word.replace(SCRATCH, folder) for word in command.argv]
             done = self.run(argv, folder, "gfx950", **router.deployment.env)
             files = {path.name: path.read_text() for path in Path(folder).glob("*.jsonl")}
         if done.returncode:
-            self.faults.append(done.stdout[-3000:])
+            self.faults.append(done.stdout[-12000:])
         return allreduce.read(Output(done.returncode, done.stdout, files))
 
 

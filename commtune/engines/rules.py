@@ -13,6 +13,9 @@ from commtune.errors import InputError, nearest
 from commtune.files import DATA
 from commtune.units import MIB
 
+# A build from a checkout without tags calls itself 0.1.dev or 0.0.0.
+UNTAGGED = Version("0.1")
+
 _VALUES = {
     "truthy": "1 or true for on, anything else for off",
     "one": "1 for on, anything else for off",
@@ -182,3 +185,21 @@ def release(text: str) -> Version:
     except InvalidVersion:
         raise InputError(f"{text!r} is not a version; write it like 0.36.0") from None
     return Version(version.base_version + (f".post{version.post}" if version.post else ""))
+
+
+def applicable_version(engine: str, found: str | None, given: str, notes: list[str]) -> str | None:
+    """The version whose rules apply: the one `given`, or else the one `found` installed."""
+    title = engines()[engine].title
+    try:
+        number = release(found or "0")
+    except InputError:
+        number = UNTAGGED
+    if number <= UNTAGGED:
+        if found is not None and not given:
+            notes.append(
+                f"{title} has no release number, so the newest rules apply; set engine_version"
+            )
+        return given or None
+    if given and release(given) != number:
+        notes.append(f"{title} {found} is installed, but the rules of {given} apply, as you asked")
+    return given or found

@@ -1,6 +1,8 @@
 """Makes a CPU build of torch look like ROCm with eight GPUs. Tensors stay in host memory."""
 
 import os
+import socket
+import sys
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -90,6 +92,11 @@ def over_gloo(function, position):
     return call
 
 
+def loopback_store(host, port, rank, world_size, *_):
+    listener = None if rank else socket.create_server(("127.0.0.1", port)).detach()
+    return dist.TCPStore("127.0.0.1", port, world_size, not rank, master_listen_fd=listener)
+
+
 def install():
     def set_device(device):
         state.index = getattr(device, "index", device)
@@ -143,6 +150,8 @@ def install():
     torch.Tensor.is_cpu = property(lambda _: False)
     torch.Tensor.is_cuda = property(lambda _: True)
     dist.init_process_group = over_gloo(dist.init_process_group, 0)
+    # torch's own store for env:// would listen on every interface.
+    sys.modules["torch.distributed.rendezvous"]._create_c10d_store = loopback_store
     dist.new_group = over_gloo(dist.new_group, 1)
     dist.all_reduce = lambda tensor, *args, real=dist.all_reduce, **options: (
         torch.ops.check.sum_(tensor)
