@@ -21,8 +21,8 @@ replaces that sweep's. `--set KEY=VALUE` comes last: `--set ranks=8,4`, `--set e
 
 - Every value is read as written, so `NO`, `OFF` and `1.10` stay text. Keys may be in any letter
   case, and none may appear twice.
-- `16M`, `16MiB` and `16 MB` are all 16,777,216, and reach RCCL as a plain decimal. `010` is refused,
-  since RCCL would read 8.
+- `16M`, `16MiB` and `16 MB` are all 16,777,216, and reach RCCL as a plain decimal. `010` is
+  refused, since RCCL would read 8.
 - A file may have 256 KiB, 32 levels and 50,000 values, counting what its aliases expand to.
 """
 

@@ -1,6 +1,6 @@
 """The `commtune` command. Errors become a message and an exit status here, and only here."""
 
-import importlib.util
+import importlib
 import signal
 import sys
 
@@ -9,7 +9,18 @@ import typer
 from commtune.errors import CommtuneError
 
 # Each is a module of this package with a function `command`.
-COMMANDS = ("sweep", "node", "parse", "explain", "report", "export", "playbook", "gate", "verify")
+COMMANDS = (
+    "sweep",
+    "node",
+    "parse",
+    "explain",
+    "report",
+    "export",
+    "playbook",
+    "gate",
+    "verify",
+    "sbatch",
+)
 
 
 def build_app() -> typer.Typer:
@@ -22,8 +33,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"commtune.cli.{name}"):
-            app.command(name)(importlib.import_module(f"commtune.cli.{name}").command)
+        app.command(name)(importlib.import_module(f"commtune.cli.{name}").command)
     return app
 
 

@@ -35,8 +35,10 @@ forget_step() {
   export SLURM_OVERLAP=1 SLURM_EXPORT_ENV=ALL
 }
 
+# Ports are left to the system, as the head shares its node with a worker.
 ray_start() {
   exec "$python" -m ray.scripts.scripts start --block --num-cpus=0 --disable-usage-stats \
+    --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 \
     --object-store-memory=$((256 << 20)) "$@" >/dev/null
 }
 
@@ -82,6 +84,10 @@ start_ray() {
 
   trap stop_ray EXIT
   head_node "$address" &
+  until (: <>"/dev/tcp/$ip/${address##*:}") 2>/dev/null; do # a worker would wait only 20 s
+    kill -0 $! 2>/dev/null && ((SECONDS < JOIN_S)) || give_up "Ray's head did not start"
+    sleep 0.5
+  done
   # A node that is lost does not take the others' workers with it.
   "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --job-name=commtune-ray \
     --no-kill --wait=0 --kill-on-bad-exit=0 \
@@ -90,9 +96,13 @@ start_ray() {
   wait_for_workers "$address" &
   wait -n # for whichever ends first: only the last may, and only well
   if (($? != 0)) || kill -0 $! 2>/dev/null; then
-    echo "error: not every node joined Ray at $address" >&2
-    exit 1
+    give_up "not every node joined Ray"
   fi
+}
+
+give_up() {
+  echo "error: $1 at $address" >&2
+  exit 1
 }
 
 # A TERM to srun would kill its tasks outright, and they have files to remove.

@@ -12,6 +12,7 @@ from commtune.units import KIB
 
 MAX_BYTES = 256 * KIB
 MAX_VALUES = 50_000  # with aliases expanded
+_INVISIBLE = {"\t": "tabs", "\xa0": "no-break spaces"}
 
 
 class _Loader(yaml.CSafeLoader):
@@ -40,8 +41,11 @@ def parse_yaml(text: str, origin: str | Path) -> Any:
         _check_limits(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}") from None
+        number = error.problem_mark.line if error.problem_mark else 0
+        nearby = "".join(text.split("\n")[max(number - 1, 0) : number + 1])
+        unseen = [name for character, name in _INVISIBLE.items() if character in nearby]
+        hint = f"; use plain spaces, not {unseen[0]}" if unseen else ""
+        raise InputError(f"{origin}, line {number + 1}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0]}") from None
 

@@ -74,9 +74,6 @@ def run(session: Session, settings: Settings) -> Findings:
     verdict = f"{len(failed)} checks failed." if failed else "Everything that is installed works."
     return Findings(
         verdicts=[f"{verdict} For a bug report, attach {session.folder / ARCHIVE}"],
-        warnings=[
-            str(concern) for node in session.opened for concern in node.facts.machine.warnings
-        ],
         tables=[table],
     )
 

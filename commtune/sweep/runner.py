@@ -126,10 +126,18 @@ def run(
         except CommtuneError as error:
             status, reason = "failed", str(error)
         session.close()
+        findings.warnings += _unsaid_concerns(session, findings)
         ending = Ending(_summarise(order, session, findings, status, reason), findings)
         write_samples(folder, session.records, order.source)
         _write(folder, ending)
     return ending
+
+
+def _unsaid_concerns(session: Session, findings: Findings) -> list[str]:
+    """System settings spoil the results of any sweep."""
+    said = "".join([*findings.warnings, *(node.reason for node in session.verdicts.values())])
+    concerns = {concern: None for node in session.opened for concern in node.facts.machine.warnings}
+    return [str(concern) for concern in concerns if concern.problem not in said]
 
 
 def _summarise(

@@ -76,6 +76,7 @@ def test_yaml_traps_stay_text_and_integers_reach_rccl_as_decimals(read):
         ("candidates: [ring/lll]", r"did you mean ll\?"),
         ("ranks: 4\nranks: 8", "line 2: the key ranks appears twice"),
         ("ranks: 4\nRanks: 8", "the key ranks appears twice"),
+        ("env:\n\tA: 1", "line 2: .*not tabs"),
         ("- rccl", "expected keys and values"),
         ("env: !!python/name:os.system", "tags such as"),
         ("env: " + "[" * 5000, "nest(ed deeper|ing depth)"),
@@ -108,7 +109,7 @@ def test_stored_settings_read_back_the_same(read):
     assert build(Settings, [Layer("run", stored)]) == settings
 
 
-def test_every_built_in_sweep_names_its_own_kind():
+def test_the_built_in_sweeps_draw_on_the_catalog():
     assert {"rccl", "tp4-decode", "overlap", "mori", "new-node"} <= set(built_in_names())
     assert read_order("rccl").settings.knobs["NCCL_BUFFSIZE"] == catalog()["NCCL_BUFFSIZE"]
 
