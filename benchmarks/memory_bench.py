@@ -78,7 +78,7 @@ class MemoryBench:
         self.measure(case, "default/first", DEFAULT, sizes)
         self._round(
             case,
-            "together",
+            "default/together",
             dict.fromkeys(range(0, self._nodes * self._groups, self._nodes), DEFAULT),
             sizes,
         )

@@ -15,7 +15,7 @@ Choice = tuple[int, ...]
 
 NOISE = 0.008
 EFFECT = 0.03
-INTERACTION = 0.015
+INTERACTION = 0.01
 # Scores this far behind the best are compressed: how bad a bad setting is matters little.
 FAR_BEHIND = 0.2
 # Only what a setting saves beyond this counts, since less could never be confirmed.

@@ -19,8 +19,8 @@ Rules = dict[int, Candidate]
 
 # Expected savings, in log time: what a launch must promise on average over the sizes, or at one
 # size, and what a size must promise to be given a candidate in a launch that runs anyway.
-WORTH_A_LAUNCH = 0.002
-WORTH_A_LAUNCH_ALONE = 0.02
+WORTH_A_LAUNCH = 0.0023
+WORTH_A_LAUNCH_ALONE = 0.03
 # Until some size gains this much there is nothing to confirm, so launches go to looking harder.
 CLEAR_GAIN, WORTH_LOOKING = 0.04, 0.002
 WORTH_A_ROW = 0.0002
@@ -191,6 +191,12 @@ class RuleSearch:
         return launches
 
 
+def _promise(lead: Floats, variance: Floats) -> Floats:
+    usual = expected_saving(lead, variance)
+    surprising = expected_saving(lead, SURPRISE_SPREAD**2 * variance)
+    return (1 - SURPRISE_CHANCE) * usual + SURPRISE_CHANCE * surprising
+
+
 class _Outlook:
     """Each request's lead over its size's leader, as launches are planned but not yet run."""
 
@@ -210,9 +216,7 @@ class _Outlook:
                 self._variance[at] += surface.variance[leader] - 2 * surface.covariance(leader)[at]
 
     def expected_saving(self) -> Floats:
-        usual = expected_saving(self._lead, self._variance)
-        surprising = expected_saving(self._lead, SURPRISE_SPREAD**2 * self._variance)
-        return (1 - SURPRISE_CHANCE) * usual + SURPRISE_CHANCE * surprising
+        return _promise(self._lead, self._variance)
 
     def assume_measured(self, request: int) -> None:
         """What a row will teach does not depend on its result, so later picks can allow for it."""
@@ -274,7 +278,7 @@ class UniformSearch(RuleSearch):
         free = np.array([belief.open[m > 0].any() and not belief.asked[m > 0].any() for m in mix])
         launches: list[Rules] = []
         while len(launches) < count:
-            value = expected_saving(bar - mean, covariance.diagonal()) * free
+            value = _promise(bar - mean, covariance.diagonal()) * free
             pick = int(value.argmax())
             if value[pick] < WORTH_A_LAUNCH:
                 break

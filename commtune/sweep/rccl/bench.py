@@ -68,7 +68,7 @@ class NodeBench:
             groups[0] = ()
             alone = self.measure(case, "default/first", DEFAULT, sizes)
             together = [(Place(self._whole[0].nodes, group), DEFAULT) for group in groups]
-            shared = self._launch(case, "together", together, sizes, baseline=False)
+            shared = self._launch(case, "default/together", together, sizes, baseline=False)
             if not any(trial.failure for trial in shared):
                 slowdown = statistics.median(shared[0].times[s] / alone.times[s] for s in sizes)
                 if slowdown < 1 + INTERFERENCE:

@@ -56,6 +56,19 @@ class Lab:
             self.last_failure = trial
         return trial
 
+    def everywhere(self, case: Case, arm: Arm, places: int) -> list[Trial]:
+        """The arm at least once in each place, since times from two places are not comparable."""
+        stage = "default" if arm == DEFAULT else "reference"
+
+        def known() -> list[Trial]:
+            return [t for t in self.bench.past(case, stage) if self.sizes[0] in t.times]
+
+        if len({trial.place for trial in known()}) < places or arm != DEFAULT:
+            self.bench.explore(case, f"{stage}/first", [arm] * places, self.sizes)
+        return [
+            trial for trial in known() if (trial.arm.env, trial.arm.rules) == (arm.env, arm.rules)
+        ]
+
     def candidates(self, case: Case) -> list[Candidate]:
         # ROCm 6.4.0 can give wrong sums with LL under graphs while MSCCL++ is on.
         unsafe = self.bench.versions.get("rocm") == "6.4.0" and self.bench.versions.get("mscclpp")

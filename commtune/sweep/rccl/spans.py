@@ -45,7 +45,7 @@ def widen(
 ) -> Spans:
     """`default` and `families` say how the default ran at the ends of the gaps.
 
-    `default_middles` costs a launch, which is spent only if rules would be left with holes.
+    `default_middles` costs a launch, which is spent only if it looks able to fill a hole.
     """
     spans = exactly(picks)
 
@@ -70,11 +70,12 @@ def widen(
         else:
             unproven.append(gap)
 
-    def leaves_a_hole(gap: Gap) -> bool:
+    def worth_a_launch(gap: Gap) -> bool:
         ends = [spans[size] for size in (gap.low, gap.high) if size in spans]
-        return len(ends) == 2 or ends[0].low == ends[0].high
+        leaves_a_hole = len(ends) == 2 or ends[0].low == ends[0].high
+        return leaves_a_hole and beats(gap, (default[gap.low] + default[gap.high]) / 2)
 
-    if tuned_middles and any(map(leaves_a_hole, unproven)):
+    if any(map(worth_a_launch, unproven)):
         measured = default_middles()
         for gap in unproven:
             # The ends cap it, so that an outlier of the default cannot let a rule through.

@@ -92,10 +92,8 @@ class Tuning:
             return None
         search = RuleSearch(lab.settings.sizes, candidates, lab.seed)
         width = min(bench.places(case, lab.sizes, split=lab.splits), WIDEST_ROUND)
-        bench.explore(case, "default/first", [DEFAULT] * width, lab.sizes)
-        for trial in bench.past(case, "default"):
-            if lab.sizes[0] in trial.times:
-                lab.tell(search, case, trial, lab.sizes)
+        for trial in lab.everywhere(case, DEFAULT, width):
+            lab.tell(search, case, trial, lab.sizes)
         trials, count = bench.past(case, "search"), 0
         while True:
             for trial in trials:

@@ -8,7 +8,7 @@ from commtune.search.candidates import Candidate
 from commtune.search.compare import combine
 from commtune.search.knobs import KnobSearch
 from commtune.search.rules import UniformSearch
-from commtune.sweep.rccl.arms import DEFAULT, Arm, Setting, Trial
+from commtune.sweep.rccl.arms import Arm, Setting, Trial
 from commtune.sweep.rccl.freed import FreedRules
 from commtune.sweep.rccl.lab import Lab
 from commtune.sweep.rccl.rulebook import exactly
@@ -44,7 +44,8 @@ class VariableSearch:
         """Until more trials look pointless, or only `kept_back` launches are still affordable."""
         lab, bench, case = self._lab, self._lab.bench, self._case
         width = min(bench.places(case, lab.sizes, split=lab.splits), lab.settings.trials)
-        self._measure_references(width)
+        for trial in lab.everywhere(case, lab.outcome.arm, width):
+            self._add_reference(trial)
         self._learn(bench.past(case, "knobs"))
         while bench.affords(1 + kept_back) and (arms := self._next_arms(width)):
             self._learn(bench.explore(case, f"knobs/{len(self._trials)}", arms, lab.sizes))
@@ -68,16 +69,12 @@ class VariableSearch:
         spans = {**proven, self._case: {**proven.get(self._case, {}), **freed}}
         return self._lab.book.arm(self._case, spans, setting)
 
-    def _measure_references(self, width: int) -> None:
-        """The incumbent in each place, since times from two places are not comparable."""
-        lab, incumbent = self._lab, self._lab.outcome.arm
-        stage = "default" if incumbent == DEFAULT else "reference"
-        lab.bench.explore(self._case, f"{stage}/first", [incumbent] * width, lab.sizes)
-        for trial in lab.bench.past(self._case, stage):
-            if lab.sizes[0] in trial.times:
-                self._references[trial.place] = trial.times
-                if self._pinning:
-                    lab.tell(self._uniform, self._case, trial, lab.sizes)
+    def _add_reference(self, trial: Trial) -> None:
+        """The lowest seen, since a first launch may be cold or stalled."""
+        known = self._references.get(trial.place, trial.times)
+        self._references[trial.place] = {s: min(t, known[s]) for s, t in trial.times.items()}
+        if self._pinning:
+            self._lab.tell(self._uniform, self._case, trial, self._lab.sizes)
 
     def _learn(self, trials: Sequence[Trial]) -> None:
         self._trials += trials

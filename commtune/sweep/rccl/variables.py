@@ -37,7 +37,7 @@ class VariableTuning:
         self._space = VariableSpace(lab.settings, lab.bench.versions, baseline, candidates)
         self._freed = FreedRules(lab, self._case, reads_rules=tuning.reads_rules)
         self._search = VariableSearch(lab, self._space, self._freed, candidates, study, start)
-        self._rejected: list[Setting] = []
+        self._tried: list[Setting] = []
 
     def tune(self) -> None:
         lab, effects = self._lab, self._lab.outcome.knob_effects
@@ -67,9 +67,26 @@ class VariableTuning:
                 if not without.failure and (unread or not self._gaining(trial, without)):
                     setting, trial = rest, without
         points = self._gaining(trial, reference)
-        return (
-            bool(points) and setting not in self._rejected and self._confirm(setting, points, trial)
-        )
+        if not points or setting in self._tried:
+            return False
+        self._tried.append(setting)
+        problem = self._plainly_slower(trial, reference) or self._confirm(setting, points, trial)
+        if problem:
+            shown = " ".join(f"{name}={value or 'unset'}" for name, value in setting.items())
+            self._lab.outcome.warnings.append(f"{shown} looked faster and was dropped: {problem}.")
+        return not problem
+
+    def _plainly_slower(self, trial: Trial, reference: Trial) -> str:
+        """A large loss that shows twice needs no confirmation."""
+
+        def slower(trial: Trial) -> set[int]:
+            limit = 1 + 3 * NOTICEABLE
+            return {size for size, t in trial.times.items() if t > limit * reference.times[size]}
+
+        sizes = slower(trial)
+        if sizes:
+            sizes &= slower(self._lab.measure(self._case, "screen/again", trial.arm))
+        return f"{format_size(min(sizes))} got slower" if sizes else ""
 
     def _screen(self, setting: Setting) -> Trial:
         return self._lab.measure(self._case, "screen/setting", self._search.arm(setting))
@@ -84,7 +101,8 @@ class VariableTuning:
         ahead = overall > MIN_GAIN or (overall > MIN_GAIN / 4 and max(gains.values()) > NOTICEABLE)
         return [size for size, gain in gains.items() if ahead and gain > 1.5 * MIN_GAIN]
 
-    def _confirm(self, setting: Setting, points: Sequence[int], trial: Trial) -> bool:
+    def _confirm(self, setting: Setting, points: Sequence[int], trial: Trial) -> str:
+        """Adopt the setting, or say why not."""
         lab, case, outcome = self._lab, self._case, self._lab.outcome
         ruled = outcome.spans.get(case, {})
         freed = {size: pick for size, pick in self._freed.winners().items() if trial.ran[size]}
@@ -98,14 +116,11 @@ class VariableTuning:
         results = lab.compare(case, arms, claims)
         problem = next(filter(None, (self._fault(claim, results[claim]) for claim in claims)), "")
         if problem := problem or lab.harm_elsewhere(tuned, self._incumbent, lab.cases[1:]):
-            shown = " ".join(f"{name}={value or 'unset'}" for name, value in setting.items())
-            outcome.warnings.append(f"{shown} looked faster and was dropped: {problem}.")
-            self._rejected.append(setting)
-            return False
+            return problem
         outcome.arm, outcome.variables = tuned, setting
         outcome.spans[case], outcome.comparisons[case] = spans, results[claims[0]]
         outcome.knob_effects |= {name: f"tuned: {v or 'unset'}" for name, v in setting.items()}
-        return True
+        return ""
 
     def _fault(self, claim: Claim, result: Comparison) -> str:
         if result.failed:
