@@ -76,7 +76,7 @@ class _Belief:
         at = np.flatnonzero(self.measured & (self.size == self.sizes.index(size)))
         if not len(at):
             return None
-        best = min(at, key=lambda i: (round(self.surface.mean[i], 6), not self.asked[i]))
+        best = at[self.surface.mean[at].argmin()]
         return int(best) if self.surface.mean[best] < self.default[size] - MARGIN else None
 
     def tied(self, size: int) -> set[Candidate]:

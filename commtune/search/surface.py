@@ -94,7 +94,7 @@ class Surface:
         doubt = self._doubt(logs, readings, rough + noise, position)
         noise += np.diag(doubt)
         position = self._fit_costs(logs, rough + noise, position)
-        self.suspects = {readings[row].cell for row in np.flatnonzero(doubt)}
+        self.suspects = {each.cell for each, extra in zip(readings, doubt, strict=True) if extra}
 
         centre, self._slopes = self._linearise(np.arange(len(self._size)), position)
         slopes = self._slopes[self._rows]

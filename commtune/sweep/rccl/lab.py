@@ -118,7 +118,7 @@ class Lab:
             picks,
             gaps,
             default,
-            {size: ran and ran.family for size, ran in own.ran.items()},
+            {size: ran.family if ran else None for size, ran in own.ran.items()},
             trial.times,
             lambda: self.measure(case, "default/middles", DEFAULT, self.middles).times,
         )
