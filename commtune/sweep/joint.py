@@ -28,7 +28,7 @@ from commtune.sweep.budget import OutOfTime
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.overlap import OVERLAP_STREAMS, VARIABLES
 from commtune.sweep.process import Metric, Outcome, Setting
-from commtune.sweep.process.tuning import OVERALL
+from commtune.sweep.process.bench import OVERALL
 from commtune.sweep.session import Request, Session
 from commtune.sweep.tp4_decode import ARM_S
 from commtune.sweep.tp4_decode.bench import Bench, find_bench, planned_bench, rows_of
