@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import NamedTuple
 
 from commtune.errors import RunError
 from commtune.programs.collectives import RULED
@@ -24,11 +23,6 @@ WIDEST_ROUND = 8
 STALL = 2.0
 # A marginal winner may miss in one pair of launches. If more miss, the landscape has moved.
 STILL_WINNING = 0.75
-
-
-class Proposal(NamedTuple):
-    proof: Proof
-    gains: Mapping[int, float]
 
 
 class Tuning:
@@ -53,10 +47,10 @@ class Tuning:
         self.reads_rules &= bool(lab.settings.plugin) or _may_have_tuner(lab.bench.versions)
         ruled = [case for case in lab.cases if case.collective in RULED and self._reachable(case)]
         for done, case in enumerate(ruled):
-            if not self.reads_rules:
-                break
-            if proposal := self._from_start(case) or self._from_search(case, len(ruled) - done):
-                proposal.proof.conclude(proposal.gains)
+            if self.reads_rules:
+                self._confirm_start(case)
+            if self.reads_rules and case not in self.outcome.spans:
+                self._search(case, cases_to_prove=len(ruled) - done)
 
     def _measure_default(self, case: Case) -> Trial:
         def stalls(trial: Trial) -> list[int]:
@@ -77,19 +71,20 @@ class Tuning:
         """The sizes to tune that no bypass, such as DDA, takes from the rules."""
         return [size for size in self.lab.settings.sizes if self.outcome.defaults[case].ran[size]]
 
-    def _from_start(self, case: Case) -> Proposal | None:
+    def _confirm_start(self, case: Case) -> None:
         allowed, earlier = self.lab.candidates(case), self._start.get(case, {})
         picks = {s: earlier[s] for s in self._reachable(case) if earlier.get(s) in allowed}
         if not (proof := self._proof(case, picks)):
-            return None
+            return
         gains = proof.first_pair()
         winning = sum(gain > MIN_GAIN / 2 for gain in gains.values())
-        return Proposal(proof, gains) if winning >= STILL_WINNING * len(picks) else None
+        if winning >= STILL_WINNING * len(picks):
+            proof.conclude(gains)
 
-    def _from_search(self, case: Case, cases_to_prove: int) -> Proposal | None:
+    def _search(self, case: Case, cases_to_prove: int) -> None:
         lab, bench, candidates = self.lab, self.lab.bench, self.lab.candidates(case)
         if not candidates:
-            return None
+            return
         search = RuleSearch(lab.settings.sizes, candidates, lab.seed)
         width = min(bench.places(case, lab.sizes, split=lab.splits), WIDEST_ROUND)
         for trial in lab.everywhere(case, DEFAULT, width):
@@ -99,7 +94,7 @@ class Tuning:
             for trial in trials:
                 if not trial.failure and not trial.loaded_ours:
                     self._go_without_tuner()
-                    return None
+                    return
                 lab.book.observe(case, trial)
                 lab.tell(search, case, trial, lab.sizes)
             count += len(trials)
@@ -108,8 +103,8 @@ class Tuning:
                 break
             arms = [lab.book.arm(case, {case: exactly(picks)}) for picks in asked]
             trials = bench.explore(case, f"search/{count}", arms, lab.sizes)
-        proof = self._proof(case, search.winners())
-        return Proposal(proof, search.gains()) if proof else None
+        if proof := self._proof(case, search.winners()):
+            proof.conclude(search.gains())
 
     def _proof(self, case: Case, picks: Mapping[int, Candidate]) -> Proof | None:
         lab = self.lab
