@@ -1,10 +1,9 @@
 """Stands in for the floors probe. Its figures are invented, apart from the spec that they scale."""
 
-import json
 import random
-from pathlib import Path
 
 from commtune.simulate.machine import SimulatedNode
+from commtune.simulate.probe import Json, answer
 
 SHARE_OF_SPEC = 0.8
 SPREAD = 0.01  # between sound GPUs
@@ -12,12 +11,10 @@ GRAPH_US, EAGER_US = 1.8, 5.5
 
 
 def main(arguments: list[str], node: SimulatedNode) -> int:
-    if node.settings["torch_rccl"] == "none":
-        print("ModuleNotFoundError: No module named 'torch'")
-        return 1
-    path = Path(arguments[0])
-    spec = json.loads(path.read_text())
-    node.begin()
+    return answer(arguments, node, _measure)
+
+
+def _measure(node: SimulatedNode, spec: Json) -> list[Json]:
     gpus = node.gpus[: spec["ranks"]]
     slow = {fault["gpus"][0]: fault["speed"] for fault in node.faults("slow_gpu")}
     wrong = {fault["gpus"][0] for fault in node.faults("wrong") if fault["only"]}
@@ -26,8 +23,7 @@ def main(arguments: list[str], node: SimulatedNode) -> int:
         own = random.Random(f"{node.name}/{gpu}").gauss(1, SPREAD) * slow.get(gpu, 1)
         return float(SHARE_OF_SPEC * node.spec["hbm_gbs"] * own / node.noisy(1))
 
-    records = [
-        {"kind": "software", "torch": "2.10.0"},
+    return [
         {
             "kind": "launch",
             "graph_us": [node.noisy(GRAPH_US) for _ in gpus],
@@ -39,7 +35,4 @@ def main(arguments: list[str], node: SimulatedNode) -> int:
             "gbs": [read_gbs(gpu) for gpu in gpus],
             "right": [gpu not in wrong for gpu in gpus],
         },
-        {"kind": "done"},
     ]
-    path.with_name("records.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
-    return 0

@@ -1,12 +1,11 @@
 """Stands in for the overlap probe. The effect of the queues is invented."""
 
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 from commtune.simulate.curves import modelled_time
 from commtune.simulate.machine import SimulatedNode
+from commtune.simulate.probe import Json, answer
 
 DEFAULT_QUEUES = 4
 # The share of the communication that is hidden, by queues. Five streams gain nothing from more.
@@ -36,23 +35,17 @@ def step_times(node: SimulatedNode, spec: dict[str, Any], queues: int) -> dict[s
 
 
 def main(arguments: list[str], node: SimulatedNode) -> int:
-    if node.settings["torch_rccl"] == "none":
-        print("ModuleNotFoundError: No module named 'torch'")
-        return 1
-    path = Path(arguments[0])
-    spec = json.loads(path.read_text())
-    node.begin()
+    return answer(arguments, node, _measure)
+
+
+def _measure(node: SimulatedNode, spec: Json) -> list[Json]:
     value = os.environ.get(spec["variable"])
     seen = [value] * spec["ranks"]
     if node.faults("lost_variables"):
         seen[-1] = None
     times = step_times(node, spec, int(value or DEFAULT_QUEUES))
-    records = [
-        {"kind": "software", "torch": "2.10.0"},
+    return [
         {"kind": "variable", "values": seen},
         {"kind": "step_times", "right": not node.faults("wrong")}
         | {name: node.noisy(time) for name, time in times.items()},
-        {"kind": "done"},
     ]
-    path.with_name("records.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
-    return 0
