@@ -21,6 +21,7 @@ engines:
       qr: ">=0.9.2"
       qr_first: ">=0.9.2"
       any_case_regime: "<0.11"
+      reads_all_variables: ">=0.11.1"
       int3: ">=0.25"
       aiter_custom: ">=0.25"
       fusion: ">=0.21"
@@ -40,8 +41,8 @@ engines:
       aiter_custom: ">=0.5.6"
       own_custom_inclusive: ">=0.5.9"
       fusion: ">=0.5.10"
-      fusion_by_phase: ">=0.5.23"
-      fused_dense_models: ">=0.5.23"
+      fusion_by_phase: ">=0.5.21"
+      fused_dense_models: ">=0.5.22"
       graphs_cover_requests: ">=1.0"
       checks_variables: ">=1.0"
   aiter:
@@ -56,7 +57,7 @@ engines:
       tp8_int4_from_8_mib: ">=0.1.10"
       aiter_custom: ">=0"
       half_pool_ceiling: "==0.1.12.*"
-      fusion: ">=0.1.7"
+      fusion: ">=0.1.6.post2"
       fused_qr: ">=0.1.18"
 
 # Where quick-reduce starts, in MiB and inclusive: _QR_MIN_SIZE in each quick_all_reduce.py.
@@ -131,11 +132,11 @@ variables:
     {engine: sglang, role: int8_below, since: 1.0.1, type: MiB, default: 64, invalid: checked,
      numerics: yes, source: *sglang_jit, effect: "The JIT kernel runs INT4 as INT8 below this size."}
   SGLANG_M3_ALLOW_CUSTOM_AR:
-    {engine: sglang, role: model_custom, since: 0.5.14, type: boolean, default: 0, invalid: checked, numerics: yes,
+    {engine: sglang, role: model_custom, since: 0.5.17, type: boolean, default: 0, invalid: checked, numerics: yes,
      source: &sglang_m3 sglang/srt/arg_groups/model_overrides/minimax_m3.py,
      effect: "Keeps the custom all-reduce and quick-reduce, which SGLang turns off for MiniMax-M3."}
   SGLANG_ENABLE_MINIMAX_M3_AMD_QUICK_REDUCE_INT4:
-    {engine: sglang, role: model_int4, since: 0.5.14, type: boolean, default: 1, invalid: checked, numerics: yes,
+    {engine: sglang, role: model_int4, since: 1.0.1, type: boolean, default: 1, invalid: checked, numerics: yes,
      source: *sglang_m3, effect: "For MiniMax-M3.1 on gfx950 at TP4, an unset regime becomes INT4."}
 
   AITER_QUICK_REDUCE_QUANTIZATION:
@@ -155,11 +156,11 @@ variables:
     {engine: aiter, shared: yes, role: floor, since: 0.1.18, type: bytes, default: 0, source: *aiter_custom,
      effect: "AITER's custom all-reduce takes only messages above this size."}
   AITER_AR_1STAGE:
-    {engine: aiter, role: one_stage, since: 0.1.10, type: digit,
+    {engine: aiter, role: one_stage, since: 0.1.12, type: digit,
      source: &aiter_fused aiter/dist/device_communicators/communicator_cuda.py,
      effect: "Forces the one-stage or the two-stage fused kernel. One-stage calls never reach quick-reduce."}
   AITER_AR_1STAGE_MAX_KB:
-    {engine: aiter, role: one_stage_max, since: 0.1.18, type: bytes, invalid: stops, source: *aiter_fused,
+    {engine: aiter, role: one_stage_max, since: 0.1.17, type: bytes, invalid: stops, source: *aiter_fused,
      effect: "Largest message for the one-stage fused kernel, in bytes despite the name."}
   ATOM_ENABLE_ALLREDUCE_RMSNORM_FUSION:
     {engine: aiter, role: fusion, type: one, default: 1, source: "ATOM, atom/utils/envs.py",
@@ -172,10 +173,10 @@ variables:
     {engine: sglang, role: fusion_flag, since: 0.5.10, type: bare, source: &sglang_flags sglang/srt/arg_groups/fields/exec_.py,
      effect: "With SGLANG_USE_AITER=1, fuses the all-reduce with the residual add and RMSNorm."}
   --disable-aiter-allreduce-fusion-in-decode:
-    {engine: sglang, role: unfuse_decode, since: 0.5.23, type: bare, source: *sglang_flags,
+    {engine: sglang, role: unfuse_decode, since: 0.5.21, type: bare, source: *sglang_flags,
      effect: "Turns fusion off in decode steps."}
   --disable-aiter-allreduce-fusion-in-prefill:
-    {engine: sglang, role: unfuse_prefill, since: 0.5.23, type: bare, source: *sglang_flags,
+    {engine: sglang, role: unfuse_prefill, since: 0.5.21, type: bare, source: *sglang_flags,
      effect: "Turns fusion off in prefill and mixed steps."}
 
 # Other spellings of the server flags that are read, under the spelling that the code uses.
@@ -230,9 +231,9 @@ bugs:
      what: "a quick-reduce call in a captured graph can return the previous replay's data, silently",
      fix: "fixed in vLLM 0.27 and AITER 0.1.17", source: "vllm-project/vllm#46913, ROCm/aiter#3928"}
   varying-sizes-hang:
-    {needs: qr, affects: {vllm: "<0.11.1", aiter: "<0.1.6.post2"},
+    {needs: qr, affects: {vllm: "<0.11.1", aiter: "<0.1.6.post1"},
      what: "quick-reduce can hang when the message size changes between calls",
-     fix: "fixed in vLLM 0.11.1 and AITER 0.1.6.post2", source: "vllm-project/vllm#25892, ROCm/aiter#1191"}
+     fix: "fixed in vLLM 0.11.1 and AITER 0.1.6.post1", source: "vllm-project/vllm#25892, ROCm/aiter#1191"}
   cast-overflow:
     {needs: cast_on_gfx950, affects: {vllm: ">=0", sglang: ">=0", aiter: ">=0"}, blocks: no,
      what: "on gfx950, quick-reduce turns bf16 values and sums above 65504 into inf or NaN",

@@ -75,6 +75,9 @@ def bring_up(engine, case):
             importlib.reload(ops)
     if ops := getattr(sys.modules.get("vllm._aiter_ops"), "rocm_aiter_ops", None):
         ops.refresh_env_variables()
+    if engine == "vllm":
+        getattr(sys.modules["vllm.envs"], "enable_envs_cache", lambda: None)()
+        case["custom"] &= not sys.modules["vllm.config"].ParallelConfig().disable_custom_all_reduce
     rank = SimpleNamespace(
         world=case["tp"],
         index=0,

@@ -11,6 +11,7 @@ a checkout to check it too, alone and inside the other two.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,6 @@ from commtune.engines.recipe import Recipe
 from commtune.engines.routing import Router
 from commtune.node.launch import SCRATCH, Output
 from commtune.programs import allreduce
-from commtune.programs.probe import SPEC
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -168,14 +168,14 @@ class Check:
     def launch(self, command, router):
         with tempfile.TemporaryDirectory() as folder:
             for name, text in command.files.items():
-                Path(folder, name).write_text(text)
-            spec = json.loads(command.files[SPEC]) | {"step_s": 60}  # no kernel is compiled here
-            Path(folder, SPEC).write_text(json.dumps(spec))
+                # The times mean nothing here, and each repeat is a round trip over gloo.
+                once = re.sub(r"(?m)^(CALLS|REPLAYS|ROUNDS) = \d+", r"\1 = 1", text)
+                Path(folder, name).write_text(once)
             argv = [word.replace(SCRATCH, folder) for word in command.argv]
             done = self.run(argv, folder, "gfx950", **router.deployment.env)
             files = {path.name: path.read_text() for path in Path(folder).glob("*.jsonl")}
         if done.returncode:
-            self.faults.append(done.stdout[-12000:])
+            self.faults.append(done.stdout[-3000:])
         return allreduce.read(Output(done.returncode, done.stdout, files))
 
 

@@ -172,7 +172,9 @@ def custom_all_reduce(read: Reading) -> Custom | str:
     wanted = deployment.engine == "aiter" or read.value("aiter_custom")
     if not wanted or (deployment.engine == "vllm" and not read.value("aiter")):
         return Custom("own", engine.own_custom - ("own_custom_inclusive" not in read.features))
-    if "half_pool_ceiling" in rules.features("aiter", deployment.aiter):
+    # AITER's own dispatcher keeps to the usual ceiling even where its communicator does not.
+    half_pool = "half_pool_ceiling" in rules.features("aiter", deployment.aiter)
+    if half_pool and deployment.engine != "aiter":
         return Custom("aiter", engine.aiter_pool // 2)
     ceiling, floor = read.value("ceiling"), read.value("floor") or 0
     if ceiling is not None and not 0 <= ceiling <= engine.aiter_pool:

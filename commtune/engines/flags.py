@@ -127,7 +127,7 @@ def merge_flags(argv: Sequence[str], flags: Flags, inherited: Sequence[str] = ()
         for option in split(merged):
             if option.name not in replaced:
                 kept += option.words
-            elif value is None or option.keys or value.startswith("{"):
+            elif name != "--cudagraph-capture-sizes":
                 kept += option.values[value is not None :]  # a model named after the flag
         merged = [*kept, flag] if value is None else [*kept, flag, value]
     return merged

@@ -107,6 +107,8 @@ def _atom(read: Reading) -> Fusion | str:
     forced, limit = read.value("one_stage"), read.value("one_stage_max")
     if forced is not None:
         limit = (1 << 62) * forced
+    elif "one_stage_max" not in read.roles:
+        limit = 128 * KIB
     elif limit is None or limit < 0:
         limit = 128 * 7168 * 2 // read.deployment.tp
     return Fusion(LARGEST - 1, limit, _fused_quick_reduce(read))

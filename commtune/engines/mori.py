@@ -17,7 +17,7 @@ _CAP = "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _SWITCH = "{}_MORI_DISPATCH_INTER_KERNEL_SWITCH_THRESHOLD"  # v1_ll while the cap is within it
 _SGLANG_MOST_REQUESTS = 4096  # of one rank, when --max-running-requests is not given
 _VLLM_BACKENDS = {"v1": "mori_high_throughput", "v1_ll": "mori_low_latency"}
-_VLLM_SWITCH_SINCE, _VLLM_BACKENDS_SINCE = Version("0.35"), Version("0.24")
+_VLLM_SWITCH_SINCE, _VLLM_BACKENDS_SINCE = Version("0.34"), Version("0.23")
 _VLLM_CONFIG_SINCE = Version("0.23")
 
 

@@ -46,8 +46,10 @@ class Router:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.override = with_model_overrides(deployment)
         read = Reading(self.deployment)
+        # Some versions parse their own variables at start-up, needed or not.
+        eager = "stops" if "reads_all_variables" in read.features else "checked"
         for role, variable in read.roles.items():
-            if variable.invalid == "checked" or role == "deterministic":
+            if variable.invalid == eager:
                 read.value(role)
         qr, custom = quick_reduce(read), custom_all_reduce(read)
         fused = fusion(read, custom)

@@ -10,13 +10,15 @@ from commtune.units import MIB, format_size
 MAX_EXPANDED = MIB
 
 _SUBSTITUTION = r"\$\((?:[^()\n]|\([^()\n]{0,200}\)){0,400}\)|`[^`\n]{0,400}`|\$\{[^}\n]{0,400}\}"
+# A whole line of an env file, such as NCCL_ALGO=allreduce:tree;broadcast:ring, is one word.
+_LIST = r"""(?<![^\n])\w{1,100}=[^\s'"\\$;]*(?:;[^\s'"\\$;=]+)+(?=[^\S\n]*\n)"""
 _TOKEN = re.compile(
     rf"""(?P<blank>[^\S\n]+|\\[^\S\n]*(?:\n|\Z)|\\[^\S\n]+\#[^\n]*\n?|`\#[^`\n]{{0,400}}`)
     |(?P<comment>(?:\#|```)[^\n]*)
     |(?P<redirect>[\d&]?[<>]{{1,3}}&?)
     |(?P<end>&&|\|\||[\n;&|])
     |(?P<array>\w{{1,100}}\+?=\()
-    |(?P<word>(?:{_SUBSTITUTION}|'[^']*'|"(?:[^"\\]|\\.)*"|\\\n(?=\S)|\\\S
+    |(?P<word>{_LIST}|(?:{_SUBSTITUTION}|'[^']*'|"(?:[^"\\]|\\.)*"|\\\n(?=\S)|\\\S
                  |\\\ (?![^\S\n]*(?:[\n\#]|\Z))|[^\s'"\\;&|<>])+)
     |(?P<broken>.)""",
     re.VERBOSE | re.DOTALL,

@@ -147,6 +147,11 @@ def test_an_empty_file_is_not_a_baseline(tmp_path):
         read_recipe(tmp_path / "r")
 
 
+def test_a_semicolon_in_an_env_files_value_is_kept():
+    env = parse("NCCL_ALGO=allreduce:tree;broadcast:ring\nNCCL_A=1;NCCL_B=2").env
+    assert env == {"NCCL_ALGO": "allreduce:tree;broadcast:ring", "NCCL_A": "1", "NCCL_B": "2"}
+
+
 def test_overlap_settings():
     recipe = parse("SGLANG_ROCM_USE_MULTI_STREAM=1 sglang serve --enable-two-batch-overlap")
     assert recipe.overlap == ("--enable-two-batch-overlap", "SGLANG_ROCM_USE_MULTI_STREAM")

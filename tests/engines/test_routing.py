@@ -97,6 +97,7 @@ def test_exactness(server, env, options, exact):
         (INT4 + "QR_MAX_SIZE_BYTES_MB=67108864", {}, "wrong unit"),
         (INT4 + "QR_MIN_SIZE_BYTES_MB=0.5", {}, "stops at start-up"),
         ("QR_QUANTIZATION=int4", {}, "stops at start-up"),
+        ("QR_MAX_SIZE_BYTES_MB=2G", {}, "stops at start-up"),
         ("QR_QUANTIZATION=INT8", {"engine": "aiter"}, "quick-reduce stays off"),
         ("QR_QUANTIZATION=INT3", {}, "only at TP2"),
         ("QR_CAST_BF16_TO_FP16=0", {}, "quick-reduce is off"),
@@ -195,6 +196,11 @@ def test_a_missing_lever_or_a_fraction_of_its_unit_is_refused(server):
     with pytest.raises(ValueError, match="whole number of MiB"):
         express(server(), Choice(minimum=512 * KIB))
     assert levers(server(flags="--disable-custom-all-reduce")).regimes == ()
+
+
+def test_aiter_0_1_12_raises_the_ceiling_only_inside_another_engine(server):
+    assert Router(server("", "sglang", aiter="0.1.12.post1")).custom.ceiling == 512 * MIB
+    assert Router(server("", "aiter", version="0.1.12.post1")).custom.ceiling == 64 * MIB
 
 
 def test_a_gap_between_the_kernels_is_named(server):

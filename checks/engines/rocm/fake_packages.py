@@ -129,10 +129,11 @@ def compile_ops(*_, **__):
 class CustomAllreduce:
     """With no checkout of AITER: its custom all-reduce, as the engines call it."""
 
-    disabled, fully_connected, _pool = False, True, None
+    fully_connected, _pool = True, None
 
     def __init__(self, group, device, max_size=None, enable_register_for_capturing=True):
         self.world_size = torch.distributed.get_world_size(group)
+        self.disabled = self.world_size % 2 == 1
         self.capture, self.close = fake_gpu.nullcontext, lambda: None
 
     def should_custom_ar(self, x):
