@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import signal
 import sys
 from collections import Counter
@@ -41,6 +42,9 @@ def private_environment(home: Path) -> dict[str, str]:
     """Variables under which Ray listens on loopback, asks for a token, and calls no one."""
     # With this file in its home, Ray does not ask cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray/auth_token").touch(mode=0o600)
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     return {
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -39,29 +39,42 @@ forget_step() {
 ray_start() {
   exec "$python" -m ray.scripts.scripts start --block --num-cpus=0 --disable-usage-stats \
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 \
-    --object-store-memory=$((256 << 20)) "$@" >/dev/null
+    --object-store-memory=$((256 << 20)) --temp-dir="$folder" "$@" >/dev/null
 }
 
+new_folder() {
+  folder=$(mktemp -d /tmp/commtune-ray.XXXXXX) || exit # a short path, for Ray's sockets
+  trap clear_up EXIT
+}
+
+clear_up() {
+  exec 3>&-
+  [[ -n ${workers:-} ]] && wait "$workers"
+  kill $(jobs -p) 2>/dev/null
+  wait
+  rm -rf "$folder"
+}
+
+# It ends when its input does. A signal to srun would kill it before it has cleared up.
 worker() {
   settle_gpu_filters
   forget_step
-  mkdir -p -m 700 "$RAY_TMPDIR"
-  trap : TERM # Ray gets it too, and stops
-  (ray_start --address="$1" --num-gpus="$gpus")
-  [[ $SLURMD_NODENAME == "$2" ]] || rm -rf "$RAY_TMPDIR"
+  new_folder
+  ray_start --address="$1" --num-gpus="$gpus" &
+  cat <&0 >/dev/null &
+  wait -n
 }
 
 # The head takes no GPUs, so that it alone can have a home of its own. With this file there, it
 # does not ask cloud metadata addresses where it is running.
 head_node() {
-  echo '{}' >"$RAY_TMPDIR/ray_bootstrap_config.yaml"
-  PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} HOME=$RAY_TMPDIR ray_start --head \
-    --node-ip-address="${1%:*}" --port="${1##*:}" --num-gpus=0 --include-dashboard=false \
-    --temp-dir="$RAY_TMPDIR"
+  echo '{}' >"$folder/ray_bootstrap_config.yaml"
+  PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} HOME=$folder ray_start --head \
+    --node-ip-address="$ip" --port="$port" --num-gpus=0 --include-dashboard=false
 }
 
 wait_for_workers() {
-  exec timeout $JOIN_S "$python" - "$1" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
+  exec timeout $JOIN_S "$python" - "$ip:$port" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
 import sys, time, ray
 ray.init(address=sys.argv[1], logging_level="ERROR")
 while sum(n["Alive"] and "GPU" in n["Resources"] for n in ray.nodes()) < int(sys.argv[2]):
@@ -70,49 +83,37 @@ PYTHON
 }
 
 start_ray() {
-  local step=(srun --overlap --whole --cpu-bind=none --mpi=none --ntasks-per-node=1) ip
+  local step=(srun --overlap --whole --cpu-bind=none --mpi=none --ntasks-per-node=1)
   # This node's address as another node sees it, which its host name need not resolve to.
   ip=$("${step[@]}" -N1 -n1 --exclude="$SLURMD_NODENAME" printenv SLURM_LAUNCH_NODE_IPADDR) || exit
-  address=$ip:$((20000 + SLURM_JOB_ID % 10000))
+  port=$((20000 + SLURM_JOB_ID % 10000))
 
-  # A short path, for Ray's sockets. The token keeps other users of these nodes out.
-  RAY_TMPDIR=$(mktemp -d /tmp/commtune-ray.XXXXXX) || exit
+  # The token keeps out other users of these nodes.
   RAY_AUTH_TOKEN=$("$python" -c 'import secrets; print(secrets.token_hex())') || exit
-  export RAY_TMPDIR RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 python
+  export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 python
   export RAY_EXPERIMENTAL_NOSET_{HIP,ROCR,CUDA}_VISIBLE_DEVICES=1
-  export -f settle_gpu_filters forget_step ray_start worker
+  export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
+  export -f settle_gpu_filters forget_step ray_start new_folder clear_up worker
 
-  trap stop_ray EXIT
-  head_node "$address" &
-  until (: <>"/dev/tcp/$ip/${address##*:}") 2>/dev/null; do # a worker would wait only 20 s
+  new_folder
+  head_node &
+  until (: <>"/dev/tcp/$ip/$port") 2>/dev/null; do # a worker would wait only 20 s
     kill -0 $! 2>/dev/null && ((SECONDS < JOIN_S)) || give_up "Ray's head did not start"
     sleep 0.5
   done
   # A node that is lost does not take the others' workers with it.
-  "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --job-name=commtune-ray \
-    --no-kill --wait=0 --kill-on-bad-exit=0 \
-    bash -c 'worker "$@"' worker "$address" "$SLURMD_NODENAME" &
+  mkfifo "$folder/input"
+  "${step[@]}" -N "$SLURM_JOB_NUM_NODES" -n "$SLURM_JOB_NUM_NODES" --no-kill --wait=0 \
+    --kill-on-bad-exit=0 bash -c 'worker "$1"' worker "$ip:$port" <"$folder/input" &
   workers=$!
-  wait_for_workers "$address" &
-  wait -n # for whichever ends first: only the last may, and only well
-  if (($? != 0)) || kill -0 $! 2>/dev/null; then
-    give_up "not every node joined Ray"
-  fi
+  exec 3>"$folder/input"
+  wait_for_workers &
+  wait -n && ! kill -0 $! 2>/dev/null || give_up "not every node joined Ray"
 }
 
 give_up() {
-  echo "error: $1 at $address" >&2
+  echo "error: $1 at $ip:$port" >&2
   exit 1
-}
-
-# A TERM to srun would kill its tasks outright, and they have files to remove.
-stop_ray() {
-  local step
-  step=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j' | grep ' commtune-ray$')
-  [[ -n $step ]] && scancel --signal=TERM "${step% *}" && wait "$workers"
-  kill $(jobs -p) 2>/dev/null
-  wait
-  rm -rf "$RAY_TMPDIR"
 }
 
 main() {
@@ -121,7 +122,7 @@ main() {
   forget_step
   if ((${SLURM_JOB_NUM_NODES:?submit this script with sbatch} > 1)); then
     start_ray
-    options+=(--ray "$address")
+    options+=(--ray "$ip:$port")
   fi
   end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)
   if [[ $end =~ ^[0-9]+$ ]]; then

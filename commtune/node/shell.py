@@ -18,6 +18,8 @@ from commtune.secrets import SECRET_NAME, SECRET_VALUE
 
 ARGUMENT_LIMIT = 100_000  # Linux allows 128 KiB for one argument
 PREFIX_START_S = 120.0
+# Like nodes have a program at the same path. Simulated ones have it below their own root.
+ROOT = "{root}"
 
 # The variables that are recorded as inherited. The rest of the environment is never read out.
 RECORDED_VARIABLES = (
@@ -90,7 +92,8 @@ class Shell:
 
     def start(self, command: Command, token: str) -> Job:
         def place(text: str) -> str:
-            return text.replace(SCRATCH, str(agent.scratch_of(token))).replace(TOKEN, token)
+            text = text.replace(SCRATCH, str(agent.scratch_of(token))).replace(TOKEN, token)
+            return text.replace(ROOT, self.access.root)
 
         env = {**self.access.env, **command.env}
         return self._send(
@@ -128,9 +131,11 @@ class Shell:
     ) -> Inspection:
         """Files matching `globs`; `programs` on the path or in `folders`; the `sizes` of files."""
         job = self._job(do="inspect", globs=globs, programs=programs, folders=folders, sizes=sizes)
-        if not self.access.prefix:
-            return Inspection(**agent.inspect(job, []))
-        return Inspection(**self._answer(self._send(**job)))
+        found = self._answer(self._send(**job)) if self.access.prefix else agent.inspect(job, [])
+        if root := self.access.root:
+            paths = found["programs"].items()
+            found["programs"] = {name: path and path.replace(root, ROOT) for name, path in paths}
+        return Inspection(**found)
 
     def reap(self, token: str) -> None:
         self._answer(self._send(do="reap", token=token))

@@ -34,7 +34,9 @@ class Launcher:
 
         Its variables travel as arguments of `env`, so no launcher can drop or split them.
         """
-        env = {**command.env, MARKER: TOKEN}
+        # Slurm's own variables differ by node, and it sets them for each rank.
+        env = {name: value for name, value in command.env.items() if not name.startswith("SLURM")}
+        env[MARKER] = TOKEN
         removed = [word for name, value in env.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
         start = (self.path, *self._options(per_node, hosts), *self.arguments)

@@ -22,7 +22,8 @@ _MPIRUN = """#!/bin/sh
 while :; do
   case $1 in
     -np) ranks=$2; shift 2 ;;
-    -x|-H|--bind-to) shift 2 ;;
+    -H) export OMPI_COMM_WORLD_LOCAL_SIZE=${2##*:}; shift 2 ;;
+    -x|--bind-to) shift 2 ;;
     --mca) shift 3 ;;
     --allow-run-as-root) root=1; shift ;;
     --oversubscribe) shift ;;

@@ -39,6 +39,7 @@ class Rccl:
     ) -> None:
         self.node, self.collective, self.ranks, self.processes = node, collective, ranks, processes
         self.env = dict(os.environ)
+        self.nodes = processes // int(self.env.get("OMPI_COMM_WORLD_LOCAL_SIZE", processes)) or 1
         self.rocm = tuple(map(int, node.settings["rocm"].split(".")))
         self.version = VERSIONS[node.settings["rocm"]]
         self.startup = [
@@ -51,7 +52,7 @@ class Rccl:
         self.recording = Recording(node) if node.recording else None
         self.floor, self.built = self._channels()
         for name, value in self.env.items():
-            read = ranks > 8 or not _UNREAD_ON_ONE_NODE.match(name)
+            read = self.nodes > 1 or not _UNREAD_ON_ONE_NODE.match(name)
             if read and re.match("[NR]CCL_", name) and ("DDA" not in name or self.rocm >= (7, 14)):
                 self.startup.append(f"{name} set by environment to {value}.")
 
@@ -115,7 +116,7 @@ class Rccl:
         return int(digits[0]) if digits else default
 
     def _channels(self) -> tuple[int, int]:
-        usual = 48 if self.ranks > 8 else {2: 32, 4: 24}.get(self.ranks, 112)
+        usual = 48 if self.nodes > 1 else {2: 32, 4: 24}.get(self.ranks, 112)
         floor = self._integer("NCCL_MIN_NCHANNELS", 1)
         if floor > 64 and self.ranks < 8:
             self.startup.append(
@@ -126,7 +127,7 @@ class Rccl:
         return min(floor, built), built
 
     def _bypass(self, size: int) -> str:
-        whole_node = self.ranks == self.processes == 8
+        whole_node = self.ranks == self.processes == 8 and self.nodes == 1
         if self.collective not in RULED:
             return "p2p"
         dda = self.rocm >= (7, 14) and whole_node and self._integer("RCCL_DDA_ENABLE", 1)
@@ -144,10 +145,9 @@ class Rccl:
 
     def _rule(self, size: int) -> Rule | None:
         """A rule whose family cannot run is passed over."""
-        nodes = -(-self.ranks // 8)
         usable = (r for r in self.rules if self.recording or self._possible(r.algo, r.proto))
         return next(
-            (r for r in usable if r.matches(self.collective, size, nodes, self.ranks)), None
+            (r for r in usable if r.matches(self.collective, size, self.nodes, self.ranks)), None
         )
 
     def _possible(self, algo: str, proto: str) -> bool:

@@ -48,8 +48,7 @@ def sweep_command(run, *options, **settings):
 def test_a_cluster_shares_the_search_and_outlives_a_node(tmp_path, family):
     run = tmp_path / "run"
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        token = {"RAY_AUTH_TOKEN": os.urandom(16).hex(), "RAY_TMPDIR": home}
-        env = {**os.environ, **private_environment(Path(home)), **token, **family.env}
+        env = {**os.environ, **private_environment(Path(home)), "RAY_TMPDIR": home, **family.env}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
         with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
             address = cluster.stdout.readline().strip()
@@ -63,18 +62,19 @@ def test_a_cluster_shares_the_search_and_outlives_a_node(tmp_path, family):
     summary, records = summary_of(run), journal_of(run)
     assert summary["status"] == "complete" and api.open_run(run).knobs.bundles
     assert len({r["node"] for r in records if "/search/" in r["key"]}) > 1
+    assert all((run / f"simulated/{node}/clock").exists() for node in range(3))
     assert driver.returncode == any(node["verdict"] != "ok" for node in summary["nodes"])
     eventually(lambda: not family.alive("commtune"))
 
 
 def test_a_private_ray_stays_on_loopback_and_outlives_a_killed_worker(tmp_path, family):
     run = tmp_path / "run"
-    hanging = {"simulated": {"faults": [{"kind": "hang", "after": 4}]}}
+    hanging = {"simulated": {"faults": [{"kind": "hang", "after": 2}]}}
     command = sweep_command(run, "--simulate", "mi300x:2", **hanging)
     driver = subprocess.Popen(
         command, env={**os.environ, **family.env}, stdout=subprocess.PIPE, text=True
     )
-    eventually(lambda: (clock := run / "simulated/0/clock").exists() and clock.stat().st_size == 5)
+    eventually(lambda: (clock := run / "simulated/0/clock").exists() and clock.stat().st_size >= 3)
 
     ours = psutil.Process(driver.pid).children(recursive=True)
     sockets = [each for p in ours if p.is_running() for each in p.net_connections()]
@@ -100,7 +100,7 @@ def test_a_launch_across_two_nodes_gives_every_rank_its_knobs(tmp_path):
     wrapper.write_text(
         '#!/bin/sh\necho "$COMMTUNE_LAUNCH $OMPI_COMM_WORLD_RANK $NCCL_PROTO '
         f'$(grep -c ^allreduce ${{NCCL_TUNER_CONFIG_FILE:-/dev/null}})" >> {ranks}\n'
-        f'exec {run}/simulated/0/bin/all_reduce_perf "$@"\n'
+        f'OMPI_COMM_WORLD_LOCAL_SIZE=2 exec {run}/simulated/0/bin/all_reduce_perf "$@"\n'
     )
     wrapper.chmod(0o755)
     settings = {"nodes": 2, "sizes": "16K..64K", "env.NCCL_PROTO": "LL,Simple"}
