@@ -11,7 +11,6 @@ from commtune.engines import rules, serverlog
 from commtune.engines.deployment import Settings, deploy
 from commtune.engines.flags import split
 from commtune.engines.routing import Router
-from commtune.errors import InputError
 from commtune.gate.plan import Plan
 from commtune.node.launch import SCRATCH, Output
 from commtune.programs import allreduce, rccl_log
@@ -121,7 +120,7 @@ class Witness:
             if confirmed := sorted(as_wanted - as_before | up):
                 shown.append(f"the server's log confirms {', '.join(confirmed)}")
             if wanted and log.quick_reduce is None:
-                probed = self._probe(*routers, seen["env"], dispatch)
+                probed = self._probe(*routers, dispatch)
                 if probed.verdict != "pass":
                     return probed
                 shown.append(probed.text)
@@ -135,9 +134,7 @@ class Witness:
         )
         return named or tuned.qr not in (None, base.qr)
 
-    def _probe(
-        self, base: Router, tuned: Router, env: Mapping[str, str], dispatch: Dispatch
-    ) -> Liveness:
+    def _probe(self, base: Router, tuned: Router, dispatch: Dispatch) -> Liveness:
         deployment = tuned.deployment
         hidden = int(self._plan.bundle.applies_to.get("hidden", DEFAULT_HIDDEN))
         row = 2 * hidden
@@ -155,9 +152,9 @@ class Witness:
             hidden=hidden,
             points=[allreduce.Point(tokens, graph=False)],
             dtype=deployment.dtype,
-            custom="--disable-custom-all-reduce" not in deployment.options,
+            custom=tuned.custom is not None,
         )
-        ran, expected = dispatch(request, env), tuned.backend(tokens * row)
+        ran, expected = dispatch(request, deployment.env), tuned.backend(tokens * row)
         live = ran == expected if expected.startswith("qr_") else ran.startswith("qr_")
         text = (
             f"with the server's variables, the engine's dispatcher gives {tokens} tokens to {ran}"
@@ -174,17 +171,13 @@ class Witness:
             serve.recipe if serve.recipe.engine else None,
             gfx=self._gfx,
             engine=serve.engine,
-            version=self._release("amd-aiter" if serve.engine == "aiter" else serve.engine),
-            aiter=self._release("amd-aiter"),
+            version=self._release(serve.engine),
+            aiter=self._release("aiter"),
             tp=tp if isinstance(tp, int) else None,
         )
         tuned = dataclasses.replace(plain, env=seen["env"]).changed(Settings(flags=bundle.flags))
         return Router(dataclasses.replace(plain, env=self._base["env"])), Router(tuned)
 
-    def _release(self, package: str) -> str | None:
-        """An untagged build calls itself 0.1.dev or 0.0.0. It is taken for the newest."""
-        try:
-            release = rules.release(self._versions.get(package, ""))
-        except InputError:
-            return None
-        return str(release) if release > rules.release("0.1") else None
+    def _release(self, engine: str) -> str | None:
+        found = self._versions.get("amd-aiter" if engine == "aiter" else engine)
+        return rules.applicable_version(engine, found, "", [])

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from commtune.errors import RunError
 from commtune.files import parse_json
 from commtune.node.launch import SCRATCH, Command, Output
 from commtune.programs.server import Endpoint, ServerFailed, failure_of
-from commtune.results.bundle import OperatingPoint
 
 Client = Literal["vllm", "sglang"]
 
@@ -22,6 +21,12 @@ _SGLANG = (
     "runpy.run_module(old if importlib.util.find_spec(old) else "
     "'sglang.benchmark.server_traffic', run_name='__main__', alter_sys=True)"
 )
+
+
+class Load(Protocol):
+    concurrency: int
+    input_len: int
+    output_len: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Bench:
         return ("vllm", "bench", "serve") if self.client == "vllm" else (self.python, "-c", _SGLANG)
 
     def command(
-        self, endpoint: Endpoint, model: str, point: OperatingPoint, requests: int, seed: int
+        self, endpoint: Endpoint, model: str, point: Load, requests: int, seed: int
     ) -> Command:
         """Each command against one server needs its own `seed`, or its prompts are in the cache."""
         options: dict[str, object] = {
