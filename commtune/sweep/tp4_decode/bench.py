@@ -185,7 +185,7 @@ class Bench:
             self.workload.hidden,
             points,
             deployment.dtype,
-            custom="--disable-custom-all-reduce" not in deployment.options,
+            custom=router.custom is not None,
             gemma_norm=bool(self.workload.calls.fusable and could_fuse_quick)
             and bool(fusion and not fusion.quick_reduce),
             **more,

@@ -103,3 +103,10 @@ def test_rccl_rules_are_confirmed_again_through_the_engine(tmp_path):
     through_engine = run.samples().query("key.str.contains('rules/')").groupby("variables")
     default, tuned = through_engine.time_us.min()
     assert tuned < 0.9 * default
+
+
+def test_kernels_that_the_server_would_turn_off_are_off_in_the_probe():
+    given = ["model=8192x80", "engine_version=0.30.0", "env.VLLM_BATCH_INVARIANT=1", "rccl=off"]
+    steps = runner.plan(read_order("tp4-decode", given, simulate="mi300x"))
+    specs = [json.loads(step.example.files["spec.json"]) for step in steps if step.example]
+    assert [spec["custom"] for spec in specs] == [False, False]
