@@ -38,6 +38,7 @@ class Landscape:
     ran: Callable[[int, Request], Candidate] = lambda size, asked: asked or UNKNOWN
     collective: str = "all_reduce"
     ranks: int = 8
+    margin: int = 0  # doublings beyond each end that can be watched; a recording has none
 
     def best(self, size: int) -> Request:
         return min([None, *self.candidates], key=lambda asked: self.time(size, asked))
@@ -50,13 +51,13 @@ class Landscape:
         return replace(self, time=lambda size, asked: self.time(size, asked) * factor(size, asked))
 
     def settings(self, **changes: Any) -> Settings:
-        """The built-in sweep as `--replay` adapts it: only these sizes and candidates exist."""
+        """The built-in sweep with these sizes and candidates, and no other collective."""
         own = {
             "collectives": self.collective,
             "ranks": self.ranks,
             "sizes": list(self.sizes),
             "candidates": list(map(str, self.candidates)),
-            **{"margin": 0, "also_check": [], "also_check_ranks": []},
+            **{"margin": self.margin, "also_check": [], "also_check_ranks": []},
         }
         return build(Settings, [Layer("landscape", own | changes)])
 
@@ -104,7 +105,7 @@ def generated(kind: str, seed: int) -> Landscape:
         return curves[actual.family](size, actual.channels)
 
     candidates = [Candidate(*family, channels) for family in families for channels in ladder]
-    return Landscape(SIZES, candidates, time, ran)
+    return Landscape(SIZES, candidates, time, ran, margin=Settings.model_fields["margin"].default)
 
 
 def without_gain(landscape: Landscape) -> Landscape:

@@ -21,8 +21,8 @@ from benchmarks.tuners import ORDERS, TUNERS, case_of, commtune
 
 MAIN = "mi355x_all_reduce_8"
 OURS, CLOSEST = "commtune", "rccl-sweep, cheap"
-# The gain, and the noise that it lies under. 2.3% is that of the MI355X recording's noisiest tenth.
-PLANTED = ((0.05, 0.01), (0.10, 0.023))
+# The gain, the noise that it lies under, and the `margin` setting, which is 2 by default.
+PLANTED = ((0.05, 0.01, 2), (0.10, 0.023, 2), (0.05, 0.01, 0))
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -71,13 +71,14 @@ def targets(
     yield "Runs with a false win", *wins, "at most 1 in 100"
     slower = [f"{each.slower * seeds:.0f}" for each in (scores[CLOSEST], ours)]
     yield "Sizes made over 2% slower, in all runs", *slower, "0"
-    unseen = range(1000, 1000 + runs // 2)  # the search was developed on lower seeds
-    for gain, spread in PLANTED:
+    unseen = range(2000, 2000 + runs // 2)  # the search was developed on lower seeds
+    for gain, spread, margin in PLANTED:
         found = [
-            f"{fmean(gain_found(tuner, seed, gain, spread) for seed in unseen):.1%}"
+            f"{fmean(gain_found(tuner, seed, gain, spread, margin) for seed in unseen):.1%}"
             for tuner in (TUNERS[CLOSEST], TUNERS[OURS])
         ]
-        yield f"A lone {gain:.0%} gain is found, under {spread:.1%} noise", *found, "95%"
+        under = f"{spread:.1%} noise{'' if margin else ', with `margin=0`'}"
+        yield f"A lone {gain:.0%} gain is found, under {under}", *found, "95%"
 
     alone, gain = large_search(seeds)
     for label, shape, target in (("two GPU groups", (1, 2), 1.8), ("8 like nodes", (8, 1), 4)):

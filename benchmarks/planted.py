@@ -29,9 +29,9 @@ def false_wins(tuner: Tuner, runs: int) -> tuple[int, float]:
     return wins, fmean(launches)
 
 
-def gain_found(tuner: Tuner, seed: int, gain: float, spread: float) -> bool:
+def gain_found(tuner: Tuner, seed: int, gain: float, spread: float, margin: int) -> bool:
     """The only gain is at one size, and only the best candidate there has all of it."""
-    flat = without_gain(generated(KINDS[seed % 4], seed))
+    flat = replace(without_gain(generated(KINDS[seed % 4], seed)), margin=margin)
     size = random.Random(seed).choice(flat.sizes)
     landscape = flat.scaled(lambda at, asked: 1 / (1 - gain) if at == size and not asked else 1)
     bench = MemoryBench(landscape, seed, replace(HARSH, spread=spread))

@@ -25,7 +25,8 @@ class Score(NamedTuple):
 def score(bench: MemoryBench, arm: Arm) -> Score:
     landscape, case = bench.landscape, case_of(bench.landscape)
     close = [landscape.regret(picks.get) <= CLOSE_ENOUGH for picks in fastest_seen(bench)]
-    between = [a + (b - a) * n // 4 for a, b in pairwise(landscape.sizes) for n in (1, 2, 3)]
+    ends = pairwise([landscape.sizes[0] // 2, *landscape.sizes, landscape.sizes[-1] * 2])
+    between = [a + (b - a) * n // 4 for a, b in ends for n in (1, 2, 3)]
     return Score(
         launches=bench.launches,
         node_seconds=bench.node_seconds,

@@ -2,28 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from commtune.search.candidates import Candidate
 from commtune.search.compare import MIN_GAIN
-from commtune.search.estimate import Floats, expected_saving
+from commtune.search.estimate import Floats, Mask, expected_saving
 from commtune.search.evidence import OFFSET_UNKNOWN, Evidence
 from commtune.search.surface import NOISE, Reading, Surface
-
-__all__ = ["Candidate", "RuleSearch", "UniformSearch"]
 
 Rules = dict[int, Candidate]
 
 # Expected savings, in log time: what a launch must promise on average over the sizes, or at one
 # size, and what a size must promise to be given a candidate in a launch that runs anyway.
-WORTH_A_LAUNCH = 0.0023
+WORTH_A_LAUNCH = 0.003
 WORTH_A_LAUNCH_ALONE = 0.03
 # Until some size gains this much there is nothing to confirm, so launches go to looking harder.
 CLEAR_GAIN, WORTH_LOOKING = 0.04, 0.002
 WORTH_A_ROW = 0.0002
+# A row that would be idle is still not given to a request expected to be this far behind.
+LONGEST_SHOT = 0.6
 # Requests are tried together up to this chance of failing, which halves a list of suspects.
 MAX_RISK = 0.55
 MAX_LAUNCHES = 40
@@ -69,7 +69,7 @@ class _Belief:
         fresh = ((seen == 0) & (asked == 0)) | (doubted & (asked < 2))
         self.open = fresh & ~self.as_default & (self.risk < MAX_RISK)
 
-    def leader(self, size: int) -> int | None:
+    def leader(self, size: int, margin: float = MARGIN) -> int | None:
         """The best measured request at a size, if it is clearly ahead of the default."""
         if not self.requests or size not in self.sizes:
             return None
@@ -77,14 +77,20 @@ class _Belief:
         if not len(at):
             return None
         best = at[self.surface.mean[at].argmin()]
-        return int(best) if self.surface.mean[best] < self.default[size] - MARGIN else None
+        return int(best) if self.surface.mean[best] < self.default[size] - margin else None
+
+    @cached_property
+    def has_clear_gain(self) -> bool:
+        return any(self.leader(size, CLEAR_GAIN) is not None for size in self.sizes)
 
     def tied(self, size: int) -> set[Candidate]:
         """The leader, whatever ran as it did, and whatever was measured to be as fast."""
-        leader = self.leader(size)
+        # Before the defaults are kept for good, a doubtful gain gets its confirmation.
+        margin = MARGIN if self.has_clear_gain else MARGIN / 2
+        leader = self.leader(size, margin)
         if leader is None:
             return set()
-        bar = min(self.surface.mean[leader] + TIE, self.default[size] - MARGIN)
+        bar = min(self.surface.mean[leader] + TIE, self.default[size] - margin)
         at = self.measured & (self.size == self.size[leader]) & (self.surface.mean <= bar)
         return {self.requests[request][1] for request in np.flatnonzero(at)}
 
@@ -164,8 +170,7 @@ class RuleSearch:
         outlook = _Outlook(belief)
         ties = 1 + 0.01 * np.random.default_rng(abs(self._seed)).random(len(belief.requests))
         available = belief.open.copy()
-        found = max(self.gains().values(), default=0) >= CLEAR_GAIN
-        alone = WORTH_A_LAUNCH_ALONE if found else WORTH_LOOKING
+        alone = WORTH_A_LAUNCH_ALONE if belief.has_clear_gain else WORTH_LOOKING
         launches: list[Rules] = []
         while len(launches) < count:
             rules: Rules = {}
@@ -187,11 +192,26 @@ class RuleSearch:
                 sum(promised) < WORTH_A_LAUNCH * len(belief.sizes) and max(promised) < alone
             ):
                 break
+            for pick in self._long_shots(outlook, available, rules):
+                rules[belief.requests[pick][0]] = belief.requests[pick][1]
+                available &= belief.alike != belief.alike[pick]
             launches.append(dict(sorted(rules.items())))
         return launches
 
+    def _long_shots(self, outlook: "_Outlook", available: Mask, rules: Rules) -> Iterator[int]:
+        """Idle rows are free, so they try the runner-up, in case a cliff has fooled the model.
 
-def _promise(lead: Floats, variance: Floats) -> Floats:
+        Every third stays with the default, to show the launch's level.
+        """
+        belief = self._belief
+        safe = available & (belief.risk == 0) & (outlook.lead > -LONGEST_SHOT)
+        for index, size in enumerate(belief.sizes):
+            at = np.flatnonzero(safe & (belief.size == index))
+            if len(at) and size not in rules and (index + self._evidence.trials) % 3:
+                yield int(at[outlook.lead[at].argmax()])
+
+
+def promise(lead: Floats, variance: Floats) -> Floats:
     usual = expected_saving(lead, variance)
     surprising = expected_saving(lead, SURPRISE_SPREAD**2 * variance)
     return (1 - SURPRISE_CHANCE) * usual + SURPRISE_CHANCE * surprising
@@ -203,20 +223,20 @@ class _Outlook:
     def __init__(self, belief: _Belief) -> None:
         surface = self._surface = belief.surface
         self._leader = np.full(len(belief.requests), -1)
-        self._lead = np.empty(len(belief.requests))
+        self.lead = np.empty(len(belief.requests))
         self._variance = surface.variance.copy()
         self._planned = np.empty((0, len(belief.requests)))
         for index, size in enumerate(belief.sizes):
             at, leader = belief.size == index, belief.leader(size)
             if leader is None:
-                self._lead[at] = belief.default[size] - MARGIN - surface.mean[at]
+                self.lead[at] = belief.default[size] - MARGIN - surface.mean[at]
             else:
                 self._leader[at] = leader
-                self._lead[at] = surface.mean[leader] - surface.mean[at]
+                self.lead[at] = surface.mean[leader] - surface.mean[at]
                 self._variance[at] += surface.variance[leader] - 2 * surface.covariance(leader)[at]
 
     def expected_saving(self) -> Floats:
-        return _promise(self._lead, self._variance)
+        return promise(self.lead, self._variance)
 
     def assume_measured(self, request: int) -> None:
         """What a row will teach does not depend on its result, so later picks can allow for it."""
@@ -224,66 +244,3 @@ class _Outlook:
         shared /= math.sqrt(shared[request] + NOISE**2)
         self._planned = np.vstack([self._planned, shared])
         self._variance -= (shared - np.where(self._leader < 0, 0, shared[self._leader])) ** 2
-
-
-class UniformSearch(RuleSearch):
-    """One candidate for all sizes, where RCCL reads no tuner file. The score is weighted."""
-
-    def __init__(
-        self, weights: Mapping[int, float], candidates: Iterable[Candidate], seed: int
-    ) -> None:
-        super().__init__(weights, candidates, seed)
-        self._weights = weights
-
-    def winner(self) -> Candidate | None:
-        """The best measured candidate, if its score is clearly ahead of the default's."""
-        belief = self._belief
-        scores = {
-            candidate: mix @ belief.surface.mean
-            for candidate, mix in self._mixes().items()
-            if belief.asked[mix > 0].all()
-        }
-        best = min(scores, key=scores.__getitem__, default=None)
-        return best if best and scores[best] < self._default_score() - MARGIN else None
-
-    def winners(self) -> Rules:
-        winner = self.winner()
-        return dict.fromkeys(self._belief.sizes, winner) if winner else {}
-
-    def _mixes(self) -> dict[Candidate, Floats]:
-        """Each usable candidate's weights over the requests."""
-        belief = self._belief
-        weights = np.array([self._weights.get(size, 0) for size, _ in belief.requests], dtype=float)
-        total = sum(self._weights.get(size, 0) for size in belief.sizes)
-        mixes = {}
-        for candidate in self._candidates:
-            at = np.array([asked == candidate for _, asked in belief.requests])
-            if total and at.sum() == len(belief.sizes) and belief.risk[at].max() < MAX_RISK:
-                mixes[candidate] = weights * at / total
-        return mixes
-
-    def _default_score(self) -> float:
-        weights = [self._weights.get(size, 0) for size in self._belief.sizes]
-        logs = [self._belief.default[size] for size in self._belief.sizes]
-        return float(np.average(logs, weights=weights))
-
-    def _propose(self, count: int) -> list[Rules]:
-        belief, mixes = self._belief, self._mixes()
-        if not mixes:
-            return []
-        candidates, mix = list(mixes), np.array(list(mixes.values()))
-        mean, covariance = mix @ belief.surface.mean, belief.surface.covariance_of(mix)
-        winner = self.winner()
-        bar = mean[candidates.index(winner)] if winner else self._default_score() - MARGIN
-        free = np.array([belief.open[m > 0].any() and not belief.asked[m > 0].any() for m in mix])
-        launches: list[Rules] = []
-        while len(launches) < count:
-            value = _promise(bar - mean, covariance.diagonal()) * free
-            pick = int(value.argmax())
-            if value[pick] < WORTH_A_LAUNCH:
-                break
-            launches.append(dict.fromkeys(belief.sizes, candidates[pick]))
-            free[pick] = False
-            shared = covariance[pick]
-            covariance = covariance - np.outer(shared, shared) / (shared[pick] + NOISE**2)
-        return launches

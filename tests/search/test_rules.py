@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from benchmarks.landscapes import KINDS, generated
 from commtune.search.candidates import Candidate, Substitutions
 from commtune.search.compare import combine
-from commtune.search.rules import RuleSearch, UniformSearch
+from commtune.search.rules import RuleSearch
+from commtune.search.uniform import UniformSearch
 
 
 def searched(landscape, search=None, fails=lambda asked: None, width=1):

@@ -7,7 +7,7 @@ from pathlib import Path
 from commtune.search.candidates import Candidate
 from commtune.search.compare import combine
 from commtune.search.knobs import KnobSearch
-from commtune.search.rules import UniformSearch
+from commtune.search.uniform import UniformSearch
 from commtune.sweep.rccl.arms import Arm, Setting, Trial
 from commtune.sweep.rccl.freed import FreedRules
 from commtune.sweep.rccl.lab import Lab
