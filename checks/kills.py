@@ -5,6 +5,7 @@
 Nodes are simulated; the processes are real. Every tenth sweep runs on two nodes under Ray.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -25,6 +26,7 @@ SETTINGS = {"sizes": "16K..8M", "knobs": "RCCL_THREADS_PER_BLOCK", "also_check":
 WAYS = (
     "SIGINT",
     "SIGTERM",
+    "SIGTERM to every process",
     "SIGKILL",
     "SIGKILL to its group",
     "SIGKILL to an agent",
@@ -36,6 +38,10 @@ def strike(driver, family, way, chance):
     """False if there was no such process at this moment."""
     if way in ("SIGINT", "SIGKILL to its group"):
         os.killpg(driver.pid, getattr(signal, way.split()[0]))
+    elif "every" in way:  # as Slurm does; the last to hear is the driver
+        for process in sorted(family.alive(), key=lambda process: -process.pid):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
     elif " " not in way:
         driver.send_signal(getattr(signal, way))
     elif victims := family.alive("node/agent.py" if "agent" in way else "ray::Worker"):
@@ -79,7 +85,7 @@ def sweep_until_done(run, nodes, chance, kills, wanted):
             target = len(before) + chance.randint(1, 4)
             eventually(lambda: len(journal_of(run)) >= target or driver.poll() is not None, 300)  # noqa: B023
         time.sleep(chance.uniform(0.1, 0.6 * nodes**2))
-        way = chance.choice(WAYS[: 4 + nodes])
+        way = chance.choice(WAYS[: 5 + nodes])
         struck = (
             kills.total() < wanted and driver.poll() is None and strike(driver, family, way, chance)
         )

@@ -190,6 +190,8 @@ def run(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
             return {"exit_code": 127, "text": f"{job['argv'][0]}: {error.strerror}\n"}
         ended_early = child.wait(job["deadline_s"], stops, for_exit=True)
         seconds = time.monotonic() - start
+        if select.select(stops, [], [], 0)[0]:  # the same signal may have ended the child first
+            ended_early = "stopped"
         text = child.finish(job["token"], job["grace_s"])
         files = read_files(f"{scratch}/", job["collect"], FILES_LIMIT)
         return {

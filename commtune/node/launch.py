@@ -1,5 +1,6 @@
 """A launch as plain data, and what came of it."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -37,4 +38,11 @@ class Output:
     text: str  # standard output and standard error
     files: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
-    ended_early: str = ""  # why commtune ended it: its deadline, or a flood of output
+    ended_early: str = ""  # why commtune ended it: its deadline, a flood, or "stopped"
+
+    @property
+    def interrupted(self) -> bool:
+        """Slurm signals every process of a job at once. That says nothing about the command."""
+        signals = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        signalled = any(self.exit_code in (-number, 128 + number) for number in signals)
+        return self.ended_early == "stopped" or (signalled and not self.ended_early)

@@ -146,7 +146,7 @@ def repeated(call: Call, times: int) -> Call:
     return run
 
 
-def _loaded_collective_library() -> dict[str, Any]:
+def loaded_collective_library() -> dict[str, Any]:
     """The RCCL that torch's calls reach. torch itself reports only the one it was built with."""
     maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
     mapped = [m for m in maps if Path(m[-1]).name.startswith(("librccl.so", "libnccl.so"))]
@@ -168,7 +168,7 @@ def _software(rank: Rank) -> dict[str, Any]:
         return {**found, "gpu": "CPU"}
     gpu = torch.cuda.get_device_properties(rank.device)
     gfx = gpu.gcnArchName.split(":")[0] if torch.version.hip else ""
-    return {**found, "gpu": gpu.name, "gfx": gfx, **_loaded_collective_library()}
+    return {**found, "gpu": gpu.name, "gfx": gfx, **loaded_collective_library()}
 
 
 def _run_rank(index: int, work: Callable[[Rank], None], path: Path, port: int) -> None:

@@ -19,11 +19,10 @@ LIBRARY = re.compile(r"/\S*/lib[rn]ccl\.so[.\d]*")
 
 def torch_library() -> str | None:
     try:
-        importlib.import_module("torch")
-    except Exception:  # absent, or broken in any way
+        path: str = importlib.import_module("ranks").loaded_collective_library()["rccl_path"]
+    except Exception:  # torch is absent, has no such library, or is broken in any way
         return None
-    found = LIBRARY.search(Path("/proc/self/maps").read_text())
-    return found[0] if found else None
+    return path
 
 
 def describe(binary: str, torch: str | None) -> dict[str, bool | None]:

@@ -2,16 +2,15 @@
 
 import json
 import re
-from importlib.resources import files
 
 from commtune.node.launch import SCRATCH, Command, Output
+from commtune.programs.probe import sources
 
 SCRIPT = "installed.py"
 
 
 def command(python: str, engine: str) -> Command:
-    source = (files("commtune.probes") / SCRIPT).read_text("utf-8")
-    return Command((python, f"{SCRATCH}/{SCRIPT}", engine), files={SCRIPT: source}, deadline_s=60)
+    return Command((python, f"{SCRATCH}/{SCRIPT}", engine), files=sources(SCRIPT), deadline_s=60)
 
 
 def read(output: Output) -> dict[str, str] | None:

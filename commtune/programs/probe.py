@@ -15,6 +15,10 @@ RECORDS = "records.jsonl"
 _RAISED = re.compile(r"^(?:[\w.]+(?:Error|Exception)\b|the probe needs).*", re.MULTILINE)
 
 
+def sources(*scripts: str) -> dict[str, str]:
+    return {name: (files("commtune.probes") / name).read_text("utf-8") for name in scripts}
+
+
 def command(
     scripts: Sequence[str],
     spec: Mapping[str, Any],
@@ -25,12 +29,10 @@ def command(
     deadline_s: float = 300.0,
 ) -> Command:
     """Run the first of `scripts`, files of commtune/probes. The others are those it imports."""
-    folder = files("commtune.probes")
-    sources = {name: (folder / name).read_text("utf-8") for name in (*scripts, "ranks.py")}
     return Command(
         argv=(*python, f"{SCRATCH}/{scripts[0]}", f"{SCRATCH}/{SPEC}"),
         env=env or {},
-        files={**sources, SPEC: json.dumps(spec)},
+        files={**sources(*scripts, "ranks.py"), SPEC: json.dumps(spec)},
         gpus=gpus,
         collect=(RECORDS, *collect),
         deadline_s=deadline_s,

@@ -3,9 +3,9 @@
 import json
 import re
 from dataclasses import dataclass
-from importlib.resources import files
 
 from commtune.node.launch import SCRATCH, Command, Output
+from commtune.programs.probe import sources
 
 SCRIPT = "toolchain.py"
 
@@ -20,9 +20,8 @@ class Toolchain:
 
 
 def command(python: str, binary: str | None) -> Command:
-    source = (files("commtune.probes") / SCRIPT).read_text("utf-8")
     argv = (python, f"{SCRATCH}/{SCRIPT}", *([binary] if binary else []))
-    return Command(argv, files={SCRIPT: source})
+    return Command(argv, files=sources(SCRIPT, "ranks.py"))
 
 
 def read(output: Output) -> Toolchain:

@@ -1,7 +1,7 @@
 """Timing one collective on a node, by rccl-tests or through torch, with proof of what ran."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,15 +12,13 @@ from commtune.config.fields import Count, Words, one_of
 from commtune.config.settings import Settings
 from commtune.node.launch import SCRATCH, Command, Env, Output
 from commtune.node.visible import CUDA, HIP, ROCR
-from commtune.programs import perf, rccl_log, toolchain, torch_collectives
-from commtune.programs.collectives import COLLECTIVES, DTYPES, bytes_run
-from commtune.programs.launcher import MPI_FOLDERS, Launcher
-from commtune.programs.perf_output import parse_output
+from commtune.programs import perf, rccl_log, torch_collectives
+from commtune.programs.collectives import DTYPES, bytes_run
+from commtune.programs.launcher import Launcher
 from commtune.programs.tuner_file import parse_rules
 from commtune.results.journal import Reading
 from commtune.secrets import is_secret
-from commtune.sweep.kinds import Step
-from commtune.sweep.session import NODE_AT_FAULT, Request, Session
+from commtune.sweep.session import NODE_AT_FAULT, Request
 
 RULE_FILE = "rccl-tuner.csv"
 # They would change what the benchmark does, and a server never reads them.
@@ -147,7 +145,8 @@ class Benchmark:
         command = Command((self.binaries[collective], *flags), **launch)
         if not self.launcher:
             return command
-        by_name = self.launcher.kind == "srun"
+        # In a job, Open MPI too takes only the names of the allocation.
+        by_name = self.launcher.kind == "srun" or "SLURM_JOB_ID" in nodes[0].facts.environ
         hosts = [node.slurm_name if by_name else node.address for node in nodes]
         return self.launcher.wrap(command, ranks, hosts)
 
@@ -218,89 +217,3 @@ def required_variables(node: Node) -> dict[str, str]:
         if node.facts.machine.vendor == "amd" and name not in node.facts.baseline
         else {}
     )
-
-
-def find_benchmark(
-    session: Session | None, node: Node, settings: BenchmarkSettings, *, nodes: int = 1
-) -> Benchmark:
-    """Raises NodeFailure if the node has none. Without a session, nothing is launched."""
-    names = {
-        collective: "/".join(filter(None, [settings.rccl_tests, f"{collective}_perf"]))
-        for collective in COLLECTIVES
-    }
-    found = node.inspect(
-        programs=[*names.values(), settings.mpirun, "srun"], folders=(*perf.FOLDERS, *MPI_FOLDERS)
-    ).programs
-    binaries = {collective: path for collective, name in names.items() if (path := found[name])}
-    first = next(iter(binaries.values()), None)
-    tools = toolchain.read(node.ask_once(toolchain.command(settings.python, first)))
-    launcher = _launcher(node, settings, found.get) if tools.mpi is not False else None
-    as_served = first and launcher and tools.same_library is not False
-    auto_torch = settings.program == "auto" and not as_served and tools.torch_library and nodes == 1
-    if settings.program == "torch" or auto_torch:
-        if nodes > 1:
-            raise NodeFailure(node.name, "across nodes, the program must be rccl-tests")
-        return Benchmark(settings, {}, {}, None)
-    if not first:
-        raise NodeFailure(node.name, f"found neither rccl-tests nor torch. {perf.HOW_TO_GET}")
-    usage = node.ask_once(Command((first, "--help"), deadline_s=60))
-    options = perf.read_help(usage.text)
-    if "minbytes" not in options:
-        raise NodeFailure(node.name, f"{first} --help failed: {usage.text.strip()[-300:]}")
-    benchmark = Benchmark(settings, binaries, options, launcher)
-    if session and launcher and tools.mpi is None and not _joins_ranks(session, node, benchmark):
-        benchmark = dataclasses.replace(benchmark, launcher=None)
-    if nodes > 1 and not benchmark.launcher:
-        raise NodeFailure(node.name, "across nodes, rccl-tests needs MPI, and mpirun or srun")
-    differences = [
-        (not benchmark.launcher, "Measured with one process for all GPUs; a server has one each."),
-        (
-            tools.same_library is False,
-            f"Measured on another RCCL than torch's {tools.torch_library}.",
-        ),
-        (
-            tools.same_library is None,
-            "Not known to be the RCCL that the serving image's torch loads.",
-        ),
-        ("cudagraph" not in options, "Measured without graph replay, which this benchmark lacks."),
-    ]
-    return dataclasses.replace(benchmark, notes=tuple(note for holds, note in differences if holds))
-
-
-def planned_benchmark(
-    node: Node, settings: BenchmarkSettings, *, nodes: int = 1
-) -> tuple[Benchmark, list[Step]]:
-    """For a plan: the one found, or else a usual one and a step that says what is missing."""
-    try:
-        return find_benchmark(None, node, settings, nodes=nodes), []
-    except NodeFailure as failure:
-        binaries = {name: f"{name}_perf" for name in COLLECTIVES}
-        usual = Benchmark(settings, binaries, perf.USUAL_OPTIONS, Launcher("openmpi", "mpirun"))
-        return usual, [Step(f"Not ready on {failure}.\nWith rccl-tests and mpirun it would be:", 0)]
-
-
-def _launcher(
-    node: Node, settings: BenchmarkSettings, path_of: Callable[[str], str | None]
-) -> Launcher | None:
-    wanted, arguments = settings.launcher, tuple(settings.launcher_args)
-    if wanted in ("auto", "mpirun") and (mpirun := path_of(settings.mpirun)):
-        version = node.ask_once(Command((mpirun, "--version"), deadline_s=60)).text
-        hydra = "HYDRA" in version or "Intel" in version
-        return Launcher("mpich" if hydra else "openmpi", mpirun, arguments)
-    in_job = "SLURM_JOB_ID" in node.facts.environ
-    if (wanted == "srun" or (wanted == "auto" and in_job)) and (srun := path_of("srun")):
-        return Launcher("srun", srun, arguments)
-    if wanted in ("mpirun", "srun"):
-        raise NodeFailure(node.name, f"{wanted} is not on the path")
-    return None
-
-
-def _joins_ranks(session: Session, node: Node, benchmark: Benchmark) -> bool:
-    """A build without MPI runs once for each process, alone, and exits with 0."""
-
-    def read(output: Output) -> Reading:
-        return Reading(details={"runs": parse_output(output.text.splitlines()).runs})
-
-    trial = benchmark.request("mpi-check", [node], next(iter(benchmark.binaries)), 2, [4096])
-    record = session.measure(node, Request(trial.key, trial.command, read))
-    return bool(record.details["runs"] <= 1)

@@ -19,7 +19,8 @@ from commtune.programs import floors, installed, lm_eval, overlap, serving_bench
 from commtune.results.findings import Findings, Table
 from commtune.results.journal import JOURNAL, Reading, Record
 from commtune.sweep import tp4_decode
-from commtune.sweep.benchmark import Benchmark, BenchmarkSettings, find_benchmark, planned_benchmark
+from commtune.sweep.benchmark import Benchmark, BenchmarkSettings
+from commtune.sweep.find_benchmark import find_benchmark, planned_benchmark
 from commtune.sweep.kinds import Step
 from commtune.sweep.rundir import START
 from commtune.sweep.session import Request, Session
@@ -69,8 +70,8 @@ def run(session: Session, settings: Settings) -> Findings:
     )
     _archive(session, table)
     failed = [row for row in rows if row[2] == "FAILED"]
-    for name, check, _, _ in failed:
-        session.set_aside(name, f"the check failed: {check}")
+    for row in reversed(failed):  # so that a node's reason is its first failure
+        session.set_aside(row[0], f"the check failed: {row[1]}")
     verdict = f"{len(failed)} checks failed." if failed else "Everything that is installed works."
     return Findings(
         verdicts=[f"{verdict} For a bug report, attach {session.folder / ARCHIVE}"],
@@ -144,7 +145,8 @@ class Checks:
             found = overlap.read(output)
             if not (found.times and found.times.right):
                 return Reading("failed", found.failure or "the overlapped step gave wrong values")
-            return Reading(reason=f"{found.times.overlap:.0%} of what could overlap did")
+            both = (found.times.overlapped_us, found.times.single_us)
+            return Reading(reason="{:.0f} us overlapped, {:.0f} us on one stream".format(*both))
 
         shape = overlap.Shape(self._ranks, tokens=4096, decode_tokens=64, hidden=8192, layers=4)
         command = overlap.command(shape, "GPU_MAX_HW_QUEUES", python=(self._settings.python,))

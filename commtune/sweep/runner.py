@@ -101,7 +101,7 @@ def run(
     planned = 0
 
     def report_progress(record: Record) -> None:
-        left = (planned - len(session.launches[record.node])) * session.budget.launch_s
+        left = (planned - len(session.journal.launches[record.node])) * session.budget.launch_s
         on_progress(Progress(record, min(left, max(0, session.budget.left)) if left > 0 else None))
 
     with open_session(
@@ -157,7 +157,7 @@ def _summarise(
     return Summary(
         status=status,
         source=order.source,
-        launches=len({record.launch for record in session.records}),
+        launches=session.journal.last_launch,
         node_seconds=round(sum(seconds.values()), 1),
         nodes=list(verdicts.values()),
         sweep=order.settings.kind,

@@ -11,23 +11,21 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from commtune.cluster.connect import busy_reason, in_parallel
-from commtune.cluster.node import Node, NodeFailure, Started
-from commtune.cluster.worker import SETTLE_S
+from commtune.cluster.node import Node, NodeFailure
+from commtune.cluster.together import run_together
 from commtune.config.settings import Settings
 from commtune.errors import RunError
-from commtune.node.facts import differences, digest
-from commtune.node.launch import IDLE, Command, Output
-from commtune.results import journal
+from commtune.node.facts import differences
+from commtune.node.launch import Command, Output
 from commtune.results.bundle import Source
 from commtune.results.findings import Figure, Findings, NodeVerdict
-from commtune.results.journal import Reading, Record
+from commtune.results.journal import Journal, Reading, Record
 from commtune.results.launches import save_launch
 from commtune.sweep.budget import Budget, OutOfTime
 
@@ -70,22 +68,18 @@ class Session:
         self.earlier = earlier  # the run that --from names
         self.opened = [node for node in opened if isinstance(node, Node)]
         self.verdicts = {node.name: NodeVerdict(name=node.name) for node in opened}
-        self.records: list[Record] = []
-        self.launches: dict[str, set[int]] = defaultdict(set)  # their numbers, by node
+        self.journal = Journal(folder)
+        self.records = self.journal.records
         self._settings = settings
         self._on_launch = on_launch
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._closed = False
-        self._last_launch = 0
-        self._answers: dict[tuple[str, str, str], Record] = {}
-        self._software: dict[str, dict[str, str]] = defaultdict(dict)
         self._baselines: dict[str, tuple[Request, Sequence[Node]]] = {}
-        self._failing: dict[str, list[int]] = defaultdict(list)
         for failure in opened:
             if isinstance(failure, NodeFailure):
                 self.set_aside(failure.name, failure.reason)
-        for record in journal.read_journal(folder):
-            self._remember(record)
+        for record in self.records:
+            self.budget.observe(record.seconds)
 
     @property
     def nodes(self) -> list[Node]:
@@ -127,16 +121,13 @@ class Session:
 
     def history(self, node: Node, prefix: str) -> list[Record]:
         """The answers so far whose key starts with `prefix`, from this node and those like it."""
-        with self._lock:
-            return [
-                record
-                for record in self._answers.values()
-                if record.key.startswith(prefix) and record.fingerprint == node.facts.fingerprint
-            ]
+        own = node.facts.fingerprint
+        answers = self.journal.answers()
+        return [r for r in answers if r.key.startswith(prefix) and r.fingerprint == own]
 
     def software(self, node: Node) -> dict[str, str]:
         """The versions that programs have reported on this node and those like it."""
-        return self._software[node.facts.fingerprint]
+        return self.journal.software[node.facts.fingerprint]
 
     def figure(
         self, node: Node, name: str, value: float, unit: str, method: str, **more: Any
@@ -163,7 +154,9 @@ class Session:
 
         Raises NodeFailure for a node that is of no more use, and OutOfTime.
         """
-        known = [self._answers.get(_name(node.name, request)) for node, request in parts]
+        known = [
+            self.journal.answer(node.name, request.key, request.asked) for node, request in parts
+        ]
         records = [record for record in known if record]
         if len(records) < len(parts):
             records = self._launch_undisturbed(parts, peers)
@@ -174,7 +167,7 @@ class Session:
             if request.baseline and all(other is node for other, _ in parts):
                 self._baselines.setdefault(node.name, (request, peers))
         for node in dict.fromkeys(node for node, _ in parts):
-            if len(self._failing[node.name]) >= FAILURES_IN_A_ROW and None in known:
+            if len(self.journal.failing[node.name]) >= FAILURES_IN_A_ROW and None in known:
                 self._check_node(node)
         return records
 
@@ -182,13 +175,12 @@ class Session:
         self, node: Node, key: str, asked: dict[str, Any], work: Callable[[], Reading]
     ) -> Record:
         """As one launch, something that takes several commands, such as a server and its client."""
-        name = (node.name, key, digest(asked))
-        if name not in self._answers:
-            self.budget.spend()
-            start = time.monotonic()
-            reading = work()
-            return self._store([(node, key, asked, reading, time.monotonic() - start)], [])[0]
-        return self._answers[name]
+        if known := self.journal.answer(node.name, key, asked):
+            return known
+        self.budget.spend()
+        start = time.monotonic()
+        reading = work()
+        return self._store([(node, key, asked, reading, time.monotonic() - start)], [])[0]
 
     def close(self) -> None:
         """From now on nothing is recorded: a launch that ends now was ended by us."""
@@ -213,31 +205,22 @@ class Session:
     ) -> tuple[list[Record], list[Node]]:
         self.budget.spend()
         left = self.budget.left
-        nodes = list(dict.fromkeys(node for node, _ in parts))
-        token = nodes[0].call("new_token") if peers else ""
-
-        def commands_of(node: Node) -> list[Command]:
-            commands = [request.command for place, request in parts if place is node]
-            return [dataclasses.replace(c, deadline_s=min(c.deadline_s, left)) for c in commands]
-
-        # A peer holds the first command's files at the same path, and ends the ranks left there.
-        holder = dataclasses.replace(parts[0][1].command, argv=IDLE, gpus=())
-        with ExitStack() as stack:
-            holders = [stack.enter_context(peer.started(holder, token)) for peer in peers]
-            ran = in_parallel(lambda node: node.run(commands_of(node), token), nodes)
-            for held in in_parallel(Started.stop, holders):
-                first = ran[0].outputs[0]
-                ran[0].outputs[0] = dataclasses.replace(first, files={**held.files, **first.files})
-        outcomes = dict(zip(nodes, ran, strict=True))
-        signs = {node: outcome.busy for node, outcome in outcomes.items()}
-        signs |= {peer: peer.busy(SETTLE_S) for peer in peers}
-        busy = [node for node, reasons in signs.items() if reasons]
+        outputs, busy = run_together(
+            [
+                (node, dataclasses.replace(r.command, deadline_s=min(r.command.deadline_s, left)))
+                for node, r in parts
+            ],
+            peers,
+        )
         entries, raw, changed = [], [], None
-        for node, request in parts:
-            output = outcomes[node].outputs.pop(0)
+        for (node, request), output in zip(parts, outputs, strict=True):
             reading = request.read(output)
             if busy:
-                reading = Reading("disturbed", f"another job arrived: {signs[busy[0]][0]}")
+                reading = Reading(
+                    "disturbed", f"another job arrived: {next(iter(busy.values()))[0]}"
+                )
+            elif output.interrupted:
+                reading = Reading("disturbed", "a signal from outside ended the launch")
             elif output.ended_early and self.budget.left <= 0:
                 reading = Reading("disturbed", "the time limit came first")
             elif change := self._software_change(node, reading):
@@ -249,7 +232,7 @@ class Session:
         records = self._store(entries, raw)
         if changed:
             raise changed
-        return records, busy
+        return records, list(busy)
 
     def _software_change(self, node: Node, reading: Reading) -> str:
         known = self.software(node)
@@ -260,7 +243,7 @@ class Session:
 
     def _check_node(self, node: Node) -> None:
         """After failures in a row, the baseline tells bad settings from a bad node."""
-        failed = self._failing[node.name]
+        failed = self.journal.failing[node.name]
         if node.name in self._baselines:
             baseline, peers = self._baselines[node.name]
             request = dataclasses.replace(baseline, key=f"recheck/{failed[-1]}")
@@ -280,7 +263,7 @@ class Session:
         with self._lock:
             if self._closed:
                 raise RunError("the run has stopped")
-            number = self._last_launch + 1
+            number = self.journal.last_launch + 1
             records = []
             for node, key, asked, reading, seconds in entries:
                 at_fault = reading.details.get(NODE_AT_FAULT)
@@ -294,40 +277,15 @@ class Session:
                         asked=asked,
                         seconds=round(seconds, 3),
                         date=now(),
-                        voids=[*self._failing[node.name], number] if at_fault else [],
+                        voids=[*self.journal.failing[node.name], number] if at_fault else [],
                     )
                 )
             save_launch(self.folder, number, raw, self._settings.env)
-            journal.append(self.folder, records)
-            for record in records:
-                self._remember(record)
+            self.journal.append(records)
+            self.budget.observe(max(record.seconds for record in records))
             self._on_launch(records[0])
             return records
-
-    def _remember(self, record: Record) -> None:
-        self.records.append(record)
-        self.launches[record.node].add(record.launch)
-        self._last_launch = max(self._last_launch, record.launch)
-        self.budget.observe(record.seconds)
-        if record.status == "disturbed":
-            return
-        self._answers[record.node, record.key, digest(record.asked)] = record
-        self._software[record.fingerprint].update(record.software)
-        if record.voids:  # they said nothing about their settings, so a resume tries them again
-            self._answers = {
-                name: answer
-                for name, answer in self._answers.items()
-                if answer.launch not in record.voids
-            }
-        if record.ok or record.voids:
-            self._failing[record.node] = []
-        else:
-            self._failing[record.node].append(record.launch)
 
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
-def _name(node: str, request: Request) -> tuple[str, str, str]:
-    return node, request.key, digest(request.asked)

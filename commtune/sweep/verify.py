@@ -100,7 +100,7 @@ def verify(
             for node in session.verdicts.values()
             if node.verdict != "ok"
         ]
-        return Verification(start.source, len({r.launch for r in session.records}), folder, reports)
+        return Verification(start.source, session.journal.last_launch, folder, reports)
 
 
 def _order(run: Path, start: Start, assignments: Sequence[str], ray: str | None) -> Order:

@@ -202,7 +202,7 @@ def test_a_signal_loses_no_launch_and_leaves_no_process(sweep, run, family, stop
 
 def test_a_full_disk_is_a_message_and_loses_nothing(sweep, run):
     def fill_up():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (11_000, 11_000))
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 
     done = subprocess.run(command(run), capture_output=True, text=True, preexec_fn=fill_up)

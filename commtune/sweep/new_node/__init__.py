@@ -8,8 +8,8 @@ from commtune.errors import InputError
 from commtune.node.facts import differences
 from commtune.results.bundle import Bundle
 from commtune.results.findings import Findings
-from commtune.sweep.benchmark import planned_benchmark
 from commtune.sweep.budget import OutOfTime
+from commtune.sweep.find_benchmark import planned_benchmark
 from commtune.sweep.kinds import Recheck, Step, kind_named
 from commtune.sweep.new_node import measures
 from commtune.sweep.new_node.checkup import Job, floors_request

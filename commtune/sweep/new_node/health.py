@@ -6,8 +6,8 @@ from commtune.cluster.connect import in_parallel
 from commtune.cluster.node import Node, NodeFailure
 from commtune.config.gpus import identify
 from commtune.node.facts import differences
-from commtune.sweep.benchmark import find_benchmark
 from commtune.sweep.budget import OutOfTime
+from commtune.sweep.find_benchmark import find_benchmark
 from commtune.sweep.new_node import measures
 from commtune.sweep.new_node.checkup import Checkup
 from commtune.sweep.new_node.measures import Item, name_outliers, outliers, typical

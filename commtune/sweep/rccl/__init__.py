@@ -11,8 +11,8 @@ from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
 from commtune.search.candidates import Candidate
 from commtune.search.compare import Claim, combine
-from commtune.sweep.benchmark import find_benchmark, planned_benchmark
 from commtune.sweep.budget import OutOfTime
+from commtune.sweep.find_benchmark import find_benchmark, planned_benchmark
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.rccl.arms import DEFAULT, Arm, Case, Setting, parse_candidate
 from commtune.sweep.rccl.bench import NodeBench
