@@ -103,7 +103,7 @@ AITER = Kernels(
 
 class FlyQuickAllReduce:
     def __init__(self, **_):
-        self.preload = self.close = lambda: None
+        self.preload = self.compile = self.close = lambda *_: None
 
     def allreduce(self, x, out):
         reduce("qr_int4", x, out)

@@ -30,6 +30,9 @@ class Constants(type):
             return name
         raise AttributeError(name)
 
+    def __get_pydantic_core_schema__(cls, *_):
+        return {"type": "any"}
+
 
 class Anything(ModuleType):
     def __getattr__(self, name):
@@ -165,6 +168,7 @@ def install_aiter(checkout):
         rmsnorm2d_fwd_with_add=fake_kernels.AITER.rmsnorm2d_fwd_with_add,
     )
     module("aiter.ops.flydsl.quick_allreduce", FlyQuickAllReduce=fake_kernels.FlyQuickAllReduce)
+    module("aiter.ops.flydsl", Anything, QuickAllReduceInt4=fake_kernels.FlyQuickAllReduce)
     if not checkout:
         module("aiter.dist.device_communicators.custom_all_reduce", CustomAllreduce=CustomAllreduce)
         for name in ("init_custom_qr", "qr_get_handle", "qr_open_handles", "qr_all_reduce_rmsnorm"):
