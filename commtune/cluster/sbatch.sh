@@ -45,9 +45,11 @@ ray_start() {
 new_folder() {
   folder=$(mktemp -d /tmp/commtune-ray.XXXXXX) || exit # a short path, for Ray's sockets
   trap clear_up EXIT
+  trap 'exit 143' TERM
 }
 
 clear_up() {
+  trap '' TERM
   exec 3>&-
   [[ -n ${workers:-} ]] && wait "$workers"
   kill $(jobs -p) 2>/dev/null
