@@ -3,24 +3,32 @@
 import importlib
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from commtune import __version__
 from commtune.errors import CommtuneError
 
 # Each is a module of this package with a function `command`.
 COMMANDS = (
-    "sweep",
-    "node",
-    "parse",
-    "explain",
-    "report",
-    "export",
-    "playbook",
-    "gate",
-    "verify",
-    "sbatch",
+    *("sweep", "node", "parse", "explain", "report"),
+    *("export", "playbook", "gate", "verify", "sbatch"),
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"commtune {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def build_app() -> typer.Typer:
@@ -31,7 +39,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,  # they would print local variables, secrets included
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for name in COMMANDS:
         app.command(name)(importlib.import_module(f"commtune.cli.{name}").command)
     return app
