@@ -18,6 +18,7 @@ from pathlib import Path
 from commtune.node.shell import Access, Shell
 from commtune.programs import allreduce, torch_collectives
 from commtune.programs.allreduce import Kernel, Point, Request
+from commtune.programs.collectives import COLLECTIVES
 
 HERE = Path(__file__).parent
 SHELL = Shell(Access(), "check")
@@ -105,7 +106,7 @@ def main():
     parser.add_argument("--python")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu", "shared-gpu"])
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--collectives", nargs="+", default=torch_collectives.COLLECTIVES)
+    parser.add_argument("--collectives", nargs="+", default=COLLECTIVES)
     parser.add_argument("--deadline", type=float, default=300, help="seconds for each launch")
     options = parser.parse_args()
     if not options.python:

@@ -117,7 +117,8 @@ def _print_ending(ending: "Ending", folder: Path) -> None:
         print(verdict)
     if summary.source != "measured":
         print(f"These figures are {summary.source.upper()}: no GPU was measured.")
-    cost = f"{summary.launches} launches, {format_duration(summary.node_seconds)} of node time"
+    launches = f"{summary.launches} launch{'es' * (summary.launches != 1)}"
+    cost = f"{launches}, {format_duration(summary.node_seconds)} of node time"
     print(f"{cost}. Wrote {folder / 'knobs.json'} and {folder / 'report.html'}")
     if summary.reason:
         print(f"{'error: ' * (summary.status == 'failed')}{summary.reason}", file=sys.stderr)

@@ -10,6 +10,7 @@ from itertools import pairwise
 from commtune.node.launch import Output
 from commtune.programs.collectives import DTYPES, bytes_run
 from commtune.programs.perf_output import PerfResult, parse_output
+from commtune.units import GIB
 
 FOLDERS = (
     "/opt/rocm/bin",
@@ -25,7 +26,8 @@ HOW_TO_GET = (
     "Or give --set python=PATH, a Python that has torch. Without a GPU, try --simulate mi300x"
 )
 GRAPH_REPLAYS = 5
-MOST_STEPS = 64
+# A run in equal steps passes through sizes that nobody asked for. Within these it is still cheap.
+MOST_STEPS, MOST_BYTES = 256, 4 * GIB
 
 _OPTION = re.compile(r"\[(-\w),\s*--(\w+)")
 
@@ -65,7 +67,8 @@ def ladders(sizes: Collection[int]) -> list[Ladder]:
         by_odd_part[size // (size & -size)].append(size)
     if len(by_odd_part) > 1:
         step = math.gcd(*(b - a for a, b in pairwise(ordered)))
-        if ordered[-1] - ordered[0] < MOST_STEPS * step:
+        steps = (ordered[-1] - ordered[0]) // step
+        if steps < MOST_STEPS and steps * ordered[-1] // 2 <= MOST_BYTES:
             return [Ladder(ordered[0], ordered[-1], step)]
     return [Ladder(group[0], group[-1]) for group in by_odd_part.values()]
 

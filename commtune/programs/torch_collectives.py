@@ -8,15 +8,6 @@ from commtune.node.launch import Command, Output
 from commtune.programs import probe
 
 SCRIPT = "collectives.py"
-COLLECTIVES = (
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "broadcast",
-    "reduce",
-    "alltoall",
-    "sendrecv",
-)
 
 
 @dataclass(frozen=True)

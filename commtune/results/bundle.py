@@ -254,6 +254,14 @@ def read_knobs(run: Path) -> Knobs:
     return Knobs.parse(document, path)
 
 
+def read_verdicts(run: Path) -> Knobs:
+    """As `read_knobs`, for acting on. A run that decided nothing has not kept the defaults."""
+    knobs = read_knobs(run)
+    if "scopes" in knobs.model_fields_set and not knobs.scopes and not knobs.bundles:
+        raise InputError(f"{run} reached no verdict on any setting; its summary.json says why")
+    return knobs
+
+
 def write_knobs(run: Path, knobs: Knobs) -> None:
     """Write the run's result. A bundle that was gated in this very form gets its verdict back."""
     document = as_json(knobs)

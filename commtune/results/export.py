@@ -9,7 +9,7 @@ from pathlib import Path
 from commtune.engines.recipe import Recipe, read_recipe, recipe_from_argv
 from commtune.errors import InputError
 from commtune.files import read_text, write_atomic
-from commtune.results.bundle import Bundle, Knobs, read_knobs
+from commtune.results.bundle import Bundle, Knobs, read_verdicts
 from commtune.units import MIB
 
 # Bundles that differ in one of these were proven for different servers.
@@ -61,7 +61,7 @@ class Export:
 
 def prepare_export(run: Path, ids: Sequence[str] = (), recipe: Path | None = None) -> Export:
     """The named bundles, or else every exact one that has not failed its gate."""
-    knobs = read_knobs(run)
+    knobs = read_verdicts(run)
     bundles = knobs.choose(ids)
     for first, second in combinations(bundles, 2):
         if clash := _clash(first, second):

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from commtune.errors import InputError, RunError
 from commtune.files import read_text, write_atomic, writing
-from commtune.results.bundle import Knobs, read_knobs
+from commtune.results.bundle import Knobs, read_verdicts
 from commtune.results.merge import NEW_CATALOG, Merge, merge
 from commtune.units import MIB
 
@@ -36,7 +36,7 @@ def update_playbook(
     files_at: Path | None = None,
 ) -> Update:
     """`files_at` is the catalog's folder as the serving hosts see it, if not as this one does."""
-    knobs, catalog = read_knobs(run), catalog.resolve()
+    knobs, catalog = read_verdicts(run), catalog.resolve()
     if catalog == (run / "knobs.json").resolve():
         raise InputError(f"{catalog}: this is the run's own result; name the playbook's catalog")
     if files_at and not files_at.is_absolute():

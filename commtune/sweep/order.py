@@ -43,7 +43,7 @@ def read_order(
     name = kind_of(own)
     kind = kind_named(name)
     given = assignments if isinstance(assignments, Layer) else set_layer(assignments)
-    layers = [file_layer(name), own]
+    layers = [file_layer(name), own, Layer(sweep, {"kind": name})]
     target = Target(ray)
     if simulate and replay:
         raise InputError("give --simulate or --replay, not both")
@@ -59,4 +59,6 @@ def read_order(
         layers.append(Layer(str(replay), recording.settings))
         target = Target(ray, recording.gpu, 1, recording.text)
     settings = build(kind.Settings, [*layers, given])
-    return Order(settings.model_copy(update={"kind": name}), target)
+    if settings.kind != name:
+        raise InputError(f"--set cannot change the kind of sweep; run `sweep {settings.kind}`")
+    return Order(settings, target)

@@ -50,6 +50,8 @@ def read_start(run: Path) -> Start:
 def holding(run: Path) -> Iterator[None]:
     """Only one process writes to a run directory, and never to a folder of other files."""
     with writing(run):
+        if files := [path for path in (run, *run.parents) if path.is_file()]:
+            raise InputError(f"{files[0]} is a file; --out takes a folder")
         run.mkdir(parents=True, exist_ok=True)
         if not (run / START).exists():
             for name in ("knobs.json", "summary.json", "report.html", "launches", JOURNAL):

@@ -13,7 +13,7 @@ from commtune.config.settings import Layer, build, set_layer
 from commtune.errors import InputError
 from commtune.files import read_json, read_text, writing
 from commtune.node.facts import differences
-from commtune.results.bundle import Bundle, read_knobs
+from commtune.results.bundle import Bundle, read_verdicts
 from commtune.search.compare import Comparison, Times, combine, confirm
 from commtune.secrets import HIDDEN
 from commtune.simulate.machine import RECORDING
@@ -67,9 +67,7 @@ def verify(
     time_limit: float | None = None,
 ) -> Verification:
     """Fresh launches each time, journalled in a new folder below RUN/verify."""
-    start, knobs = read_start(run), read_knobs(run)
-    if not knobs.scopes and not knobs.bundles:
-        raise InputError(f"{run} reached no verdict to verify; run its sweep again to finish it")
+    start, knobs = read_start(run), read_verdicts(run)
     bundles = [knobs.bundle(id) for id in ids] or knobs.bundles
     order = _order(run, start, assignments, ray)
     provenance = read_json(run / "summary.json").get("provenance", {})

@@ -101,6 +101,14 @@ def test_set_changes_one_entry_and_is_named_in_its_errors(read):
     assert settings.ranks == [8, 4]
     with pytest.raises(InputError, match=r"^--set: dtype"):
         read("ranks: 4", "dtype=bf17")
+    with pytest.raises(InputError, match="cannot change the kind"):
+        read("ranks: 4", "kind=overlap")
+
+
+def test_the_margin_never_costs_a_launch(read):
+    assert read("sizes: 8K..16K").watched_sizes == [2048 << n for n in range(6)]
+    tokens = [size // 14336 for size in read("sizes: [14336, 114688, 573440]").watched_sizes]
+    assert tokens == [1, 8, 40, 80, 160]
 
 
 def test_stored_settings_read_back_the_same(read):

@@ -169,7 +169,7 @@ def test_the_command_warns_and_stays_light(commtune, tmp_path):
     for stream in (done.stdout, done.stderr):
         assert "12.0% slower than the lossy setting" in stream and "SIMULATED" in stream
     assert not re.search(r"\| +(numpy|pandas|scipy|ray|optuna)$", done.stderr, re.MULTILINE)
-    nothing = commtune("export", write_run(tmp_path / "same"), "--format", "docker")
+    nothing = commtune("export", write_run(tmp_path / "same", scopes=["x"]), "--format", "docker")
     assert (nothing.returncode, "keep them" in nothing.stdout) == (0, True)
 
 

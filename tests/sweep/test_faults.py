@@ -13,6 +13,8 @@ from commtune import api
 from commtune.cluster import worker
 from commtune.errors import InputError, RunError
 from commtune.programs.tuner_file import parse_rules
+from commtune.results.export import prepare_export
+from commtune.sweep.budget import Budget
 from tests.support import SMALL, eventually, in_namespaces, journal_of, sets, summary_of
 
 TINY = {**SMALL, "sizes": "16K..64K"}
@@ -63,6 +65,8 @@ def test_a_failing_default_stops_the_run_at_once(sweep, run, family, fault, mess
         sweep(fault)
     summary = summary_of(run)
     assert (summary["status"], summary["launches"]) == ("failed", 1)
+    with pytest.raises(InputError, match="reached no verdict"):
+        prepare_export(run)
     assert not api.open_run(run).knobs.scopes and not family.alive("simulate")
 
 
@@ -172,6 +176,15 @@ def test_a_library_that_changes_unseen_is_caught_by_its_banner(sweep, run):
     assert [record["status"] for record in journal_of(run)] == ["ok", "ok", "disturbed"]
 
 
+def test_a_time_limit_shortens_the_search_to_keep_time_for_confirmation(sweep, monkeypatch, run):
+    """Each launch takes 10 s of a limit of 200, by the budget's clock."""
+    monkeypatch.setattr(Budget, "launch_s", 10)
+    monkeypatch.setattr(Budget, "left", property(lambda _: 200 - 10 * len(journal_of(run))))
+    short = sweep(time_limit=200, knobs="NCCL_BUFFSIZE")
+    assert short.summary.status == "time_limit" and short.summary.launches <= 20
+    assert short.knobs.bundles and not any("/knobs/" in r["key"] for r in journal_of(run))
+
+
 def test_a_time_limit_exports_nothing_unproven_and_the_same_command_goes_on(sweep):
     short = sweep(time_limit="2s", simulated={"launch_seconds": 0.3})
     assert (
@@ -198,6 +211,17 @@ def test_a_signal_loses_no_launch_and_leaves_no_process(sweep, run, family, stop
         assert (driver.returncode, summary_of(run)["status"]) == (130, "interrupted")
         assert "Run the same command" in errors and not family.alive("simulate")
     assert sweep().knobs.bundles and journal_of(run)[:3] == before
+
+
+def test_a_signal_that_reaches_the_ranks_first_is_not_blamed_on_a_setting(sweep, run, family):
+    hanging = {"simulated": {"faults": [{"kind": "hang", "after": 1}]}}
+    driver = subprocess.Popen(command(run, **hanging), stderr=subprocess.DEVNULL)
+    eventually(lambda: journal_of(run) and (run / "simulated/0/clock").stat().st_size == 2)
+    for process in family.alive("node/agent.py"):
+        process.terminate()
+    eventually(lambda: len(journal_of(run)) == 2)
+    driver.terminate()
+    assert driver.wait() == 130 and journal_of(run)[1]["status"] == "disturbed"
 
 
 def test_a_full_disk_is_a_message_and_loses_nothing(sweep, run):

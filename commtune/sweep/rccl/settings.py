@@ -20,6 +20,7 @@ from commtune.config.fields import (
 )
 from commtune.errors import InputError
 from commtune.programs.collectives import COLLECTIVES
+from commtune.programs.perf import ladders
 from commtune.programs.tuner_file import ALGORITHMS, PROTOCOLS, file_name_of
 from commtune.search.candidates import Candidate
 from commtune.sweep.benchmark import BenchmarkSettings
@@ -75,7 +76,7 @@ class Settings(BenchmarkSettings):
     ]
     """Bytes, as a list, or as a mapping to weights. `4K..1M` stands for each doubling."""
     margin: Annotated[Count, Field(le=8)] = 2
-    """Doublings beyond each end of the sizes that are watched for slowdowns."""
+    """Doublings beyond each end that are watched for slowdowns, where one launch can hold them."""
     graph: Annotated[str, one_of("auto", "on", "off", true="on", false="off")] = "auto"
     """Graph replay. `auto` uses it when a size is at most 16 MiB, as decode's are."""
     candidates: Annotated[list[Annotated[str, AfterValidator(_request)]], LISTED, DISTINCT] = []
@@ -123,7 +124,11 @@ class Settings(BenchmarkSettings):
         shifts = range(1, self.margin + 1)
         below = [low >> n for n in shifts if low % (16 * max(self.ranks) * self.nodes << n) == 0]
         above = [high << n for n in shifts if high << n <= GIB]
-        return sorted({*below, *self.sizes, *above})
+        watched = set(self.sizes)
+        for size in (*above, *below):  # never at the cost of another launch for each measurement
+            if len(ladders(watched | {size})) <= len(ladders(watched)):
+                watched.add(size)
+        return sorted(watched)
 
     @property
     def rule_candidates(self) -> list[Candidate]:
