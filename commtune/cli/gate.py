@@ -142,7 +142,7 @@ def _print_outcome(plan: "Plan", outcome: "Outcome") -> None:
                 figure(metric, effect.base, effect.base_interval),
                 figure(metric, effect.time, effect.time_interval),
                 change_text(metric, effect),
-                effect.verdict,
+                outcome.speed.label((point, metric)),
             ]
             for (point, metric), effect in outcome.speed.effects.items()
         ]

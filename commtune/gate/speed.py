@@ -27,6 +27,12 @@ class Speed:
     may_be_worse: tuple[Point, ...]
     starts: int
 
+    def label(self, point: Point) -> str:
+        """An effect's own `same` says only that it is no gain."""
+        if point in self.worse:
+            return "worse"
+        return "may be worse" if point in self.may_be_worse else self.effects[point].verdict
+
 
 class _Settled(Exception):
     """Starts are too dear to spend on a metric that cannot change the verdict."""

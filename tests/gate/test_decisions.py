@@ -94,3 +94,12 @@ def test_one_more_lost_answer_never_helps(lost, won, same):
     before, after = (Score("", lost + won + same, lost + same, n, won) for n in (lost, lost + 1))
     assert before.interval[0] <= before.change <= before.interval[1]
     assert order.index(after.verdict(0.02)) <= order.index(before.verdict(0.02))
+
+
+def test_a_large_loss_that_is_not_proven_is_not_labelled_the_same():
+    point, times = ("8:64:16", "TTFT"), iter([100, 180, 150, 130, 160, 110])
+
+    def start(arm, index):
+        return {point: next(times) * (1.6 if arm == TUNED else 1)}
+
+    assert compare_speed(start, [point], 0, 0.02, 3).label(point) == "may be worse"
