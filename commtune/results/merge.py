@@ -11,12 +11,14 @@ from commtune.errors import InputError
 from commtune.files import parse_json
 from commtune.results.bundle import Bundle, Gate, KnobEntry, Knobs, as_json, check_format
 from commtune.results.jsontext import JsonText
+from commtune.results.retirement import Circumstances
 
-# A catalog entry with this key is commtune's. Deleting the key hands the entry to its editors.
+# A catalog entry is commtune's if this key holds its id. So a copy under another id is its maker's,
+# and deleting the key hands the entry to its editors.
 MARK = "commtune"
 NEW_CATALOG = '{\n  "format": 1,\n  "knobs": [],\n  "bundles": []\n}\n'
 
-Action = Literal["added", "replaced", "unchanged", "retired", "left out"]
+Action = Literal["added", "replaced", "unchanged", "retired", "kept", "left out"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Merge:
     dropped_files: dict[str, str] = field(default_factory=dict)  # what nothing names any more
 
 
-def merge(text: str, origin: Path, knobs: Knobs, ids: Sequence[str], folder: Path) -> Merge:
+def merge(
+    text: str, origin: Path, knobs: Knobs, run: Circumstances, ids: Sequence[str], folder: Path
+) -> Merge:
     """`text` with the run merged in. `folder` is where servers will find the rule files.
 
     Sources are taken on trust, so that a dry run can show a simulated merge.
@@ -63,7 +67,12 @@ def merge(text: str, origin: Path, knobs: Knobs, ids: Sequence[str], folder: Pat
 
     for id, entry in ours.items():
         offered = changes.get(id)
-        if _scope(entry) in scopes - newer and not (offered and offered.bundle):
+        if _scope(entry) not in scopes - newer or (offered and offered.bundle):
+            continue
+        failed = any(bundle.failed and _same(entry, bundle) for bundle in knobs.bundles)
+        if not failed and (why := run.reprieve(entry)):
+            changes[id] = Change(id, "kept", why)
+        else:
             changes[id] = Change(id, "retired", offered.why if offered else _outdated(entry, knobs))
             catalog.retire(id)
 
@@ -115,7 +124,8 @@ class _Catalog:
             )
         before = self.json.text
         placed = self._placed(bundle, found[0][1] if found else {})
-        entry = as_json(placed) | {MARK: {"date": self._knobs.date, "digest": bundle.digest}}
+        mark = {"id": bundle.id, "date": self._knobs.date, "digest": bundle.digest}
+        entry = as_json(placed) | {MARK: mark}
         self._list_knobs(bundle)
         if not found:
             self._append("bundles", entry)
@@ -143,8 +153,10 @@ class _Catalog:
         placed = bundle.with_paths({name: self._folder / new for name, new in names.items()})
         placed.files = {names[name]: rules for name, rules in bundle.files.items()}
         placed.numerics = bundle.numerics or bool(old.get("numerics"))
-        if not bundle.gate and _same(old, bundle) and isinstance(old.get("gate"), dict):
-            placed.gate = Gate.parse(old["gate"], f"the catalog's gate of {bundle.id}")
+        if not bundle.proven and _same(old, bundle) and isinstance(old.get("gate"), dict):
+            earlier = Gate.parse(old["gate"], f"the catalog's gate of {bundle.id}")
+            if not bundle.gate or earlier.verdict != "inconclusive":
+                placed.gate = earlier
         if not placed.proven:  # `when` is the only text that the playbook's reader shows
             placed.when = f"{bundle.when} ({placed.standing})".strip()
         self.result.files |= placed.files
@@ -185,7 +197,8 @@ def _check(document: Any, origin: Path) -> None:
 
 
 def _is_ours(entry: Any) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get(MARK), dict)
+    mark = entry.get(MARK) if isinstance(entry, dict) else None
+    return isinstance(mark, dict) and mark.get("id") == _id(entry)
 
 
 def _id(entry: Any) -> str:

@@ -12,6 +12,7 @@ from commtune.errors import InputError, RunError
 from commtune.files import read_text, write_atomic, writing
 from commtune.results.bundle import Knobs, read_verdicts
 from commtune.results.merge import NEW_CATALOG, Merge, merge
+from commtune.results.retirement import Circumstances, read_circumstances
 from commtune.units import MIB
 
 MAX_BYTES = 8 * MIB
@@ -41,7 +42,8 @@ def update_playbook(
         raise InputError(f"{catalog}: this is the run's own result; name the playbook's catalog")
     if files_at and not files_at.is_absolute():
         raise InputError(f"--files-at {files_at}: give an absolute path")
-    update = _plan(knobs, catalog, ids, files_at)
+    circumstances = read_circumstances(run, knobs)
+    update = _plan(knobs, circumstances, catalog, ids, files_at)
     if update.refusal and not dry_run:
         raise InputError(f"{update.refusal}; --dry-run shows what it would do")
     if dry_run or not update.edits:
@@ -51,14 +53,17 @@ def update_playbook(
         catalog.parent.mkdir(parents=True, exist_ok=True)
         try:
             with lock:
-                update = _plan(knobs, catalog, ids, files_at)  # another merge may have come first
+                # Another merge may have come first.
+                update = _plan(knobs, circumstances, catalog, ids, files_at)
                 _apply(update)
         except Timeout:
             raise RunError(f"{catalog}: another merge has held it for {LOCK_WAIT_S} s") from None
     return update
 
 
-def _plan(knobs: Knobs, catalog: Path, ids: Sequence[str], files_at: Path | None) -> Update:
+def _plan(
+    knobs: Knobs, run: Circumstances, catalog: Path, ids: Sequence[str], files_at: Path | None
+) -> Update:
     for bundle in knobs.choose(ids):
         if bundle.gate and bundle.failed:
             raise InputError(
@@ -71,7 +76,7 @@ def _plan(knobs: Knobs, catalog: Path, ids: Sequence[str], files_at: Path | None
         knobs = knobs.model_copy(update={"scopes": scopes, "bundles": bundles})
     before = _read(catalog)
     start = NEW_CATALOG if before is None else before
-    result = merge(start, catalog, knobs, ids, files_at or catalog.parent)
+    result = merge(start, catalog, knobs, run, ids, files_at or catalog.parent)
 
     # Rule files first and stale ones last, so that the catalog never names a missing file.
     edits: dict[Path, tuple[str | None, str | None]] = {}

@@ -148,6 +148,46 @@ def test_new_lossy_settings_do_not_ride_in_on_an_old_name(tmp_path, run, catalog
     assert actions(update_playbook(newer, catalog)) == {"tp4-lossy": "retired"}
 
 
+def test_a_copy_under_another_id_is_its_makers(tmp_path, run, catalog):
+    update_playbook(run, catalog)
+    document = json.loads(catalog.read_text())
+    document["bundles"].append(document["bundles"][1] | {"id": "rccl-mine"})
+    catalog.write_text(json.dumps(document))
+    update_playbook(write_run(tmp_path / "later", day=3, scopes=["rccl"]), catalog)
+    assert Reader(catalog).ids() == ["theirs", "tp4-exact", "rccl-mine"]
+    assert Path(Reader(catalog).bundle("rccl-mine")["members"][0]["value"]).read_text() == RULES
+
+
+@pytest.mark.parametrize(
+    ("status", "inherited", "recipe", "kept"),
+    [
+        ("complete", {}, [], []),
+        ("time_limit", {}, [], ["rccl", "tp4-exact"]),
+        ("interrupted", {}, [], ["rccl", "tp4-exact"]),
+        ("failed", {}, [], ["rccl", "tp4-exact"]),
+        ("complete", {TUNER: "/etc/commtune/rccl-tuner.csv"}, [], ["rccl"]),
+        ("complete", {}, ["env", "AITER_CUSTOM_AR_MAX_SIZE=2097151", "vllm"], ["tp4-exact"]),
+        ("complete", {"AITER_CUSTOM_AR_MAX_SIZE": "8"}, [], []),
+    ],
+)
+def test_only_a_complete_run_that_started_without_a_bundle_retires_it(
+    tmp_path, run, catalog, status, inherited, recipe, kept
+):
+    update_playbook(run, catalog)
+    later = write_run(tmp_path / "later", day=3, scopes=["rccl", "tp4"], recipe=recipe)
+    summary = {"status": status, "source": "measured", "provenance": {"node": inherited}}
+    (later / "summary.json").write_text(json.dumps(summary))
+    update = update_playbook(later, catalog)
+    assert Reader(catalog).ids() == ["theirs", *kept]
+    assert describe(update.merge).count("**kept**") == len(kept)
+
+
+def test_a_failed_gate_retires_a_bundle_however_its_sweep_ended(run, catalog):
+    update_playbook(run, catalog)
+    (run / "summary.json").write_text('{"status": "time_limit", "source": "measured"}')
+    assert actions(update_playbook(gated(run, rules(), "fail"), catalog))["rccl"] == "retired"
+
+
 def test_an_older_run_does_not_undo_a_newer_one(tmp_path, run, catalog):
     update_playbook(run, catalog)
     older = write_run(tmp_path / "older", rules("other\n"), day=1, scopes=["rccl", "tp4"])
@@ -186,6 +226,8 @@ def test_gate_verdicts(tmp_path, run, catalog):
         update_playbook(run, catalog, ["tp4-exact"])
 
     update_playbook(write_run(tmp_path / "same", rules(), day=3), catalog)
+    assert Reader(catalog).bundle("rccl")["gate"]["verdict"] == "pass"
+    update_playbook(gated(tmp_path / "same", rules(), "inconclusive"), catalog)
     assert Reader(catalog).bundle("rccl")["gate"]["verdict"] == "pass"
     update_playbook(write_run(tmp_path / "changed", rules("other\n"), day=4), catalog)
     assert "gate" not in Reader(catalog).bundle("rccl")
