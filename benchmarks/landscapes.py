@@ -115,9 +115,11 @@ def without_gain(landscape: Landscape) -> Landscape:
     def time(size: int, asked: Request) -> float:
         return landscape.time(size, asked or landscape.best(size))
 
-    return replace(
-        landscape, time=time, ran=lambda s, asked: landscape.ran(s, asked) if asked else UNKNOWN
-    )
+    return hiding_default(replace(landscape, time=time))
+
+
+def hiding_default(landscape: Landscape) -> Landscape:
+    return replace(landscape, ran=lambda s, asked: landscape.ran(s, asked) if asked else UNKNOWN)
 
 
 def _curve(family: Family, kind: str, rng: random.Random) -> Callable[[int, int], float]:

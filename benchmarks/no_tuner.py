@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from benchmarks.landscapes import Landscape, Request
+from benchmarks.landscapes import Landscape, Request, hiding_default
 from benchmarks.memory_bench import MemoryBench
 from benchmarks.tuners import CLOSE_ENOUGH, ORDERS, Peer, case_of, commtune
 from commtune.search.compare import combine
@@ -31,7 +31,9 @@ def _launches(name: str, landscape: Landscape, seed: int) -> int | None:
         for candidate in landscape.candidates
         if score(candidate) <= (1 + CLOSE_ENOUGH) * best
     }
-    bench = MemoryBench(landscape.scaled(lambda size, asked: 1 if asked else slowed), seed)
+    # A slowed default is no longer the candidate that it ran as.
+    behind = hiding_default(landscape.scaled(lambda size, asked: 1 if asked else slowed))
+    bench = MemoryBench(behind, seed)
     if name in ORDERS:
         next(filter(close.__contains__, ORDERS[name](Peer(bench), seed)))
         return bench.launches

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from commtune.search.candidates import Candidate
-from commtune.search.estimate import Floats
+from commtune.search.estimate import Floats, Mask
 from commtune.search.rules import MARGIN, MAX_RISK, WORTH_A_LAUNCH, Rules, RuleSearch, promise
 from commtune.search.surface import NOISE
 
@@ -70,4 +70,17 @@ class UniformSearch(RuleSearch):
             free[pick] = False
             shared = covariance[pick]
             covariance = covariance - np.outer(shared, shared) / (shared[pick] + NOISE**2)
-        return launches
+        return launches or self._step_down(candidates, mean, free)
+
+    def _step_down(self, candidates: list[Candidate], mean: Floats, free: Mask) -> list[Rules]:
+        """The leader may stand just past a cliff, which the model cannot foresee."""
+        mixes, asked = self._mixes(), self._belief.asked
+        tried = [at for at, each in enumerate(candidates) if asked[mixes[each] > 0].all()]
+        leader = min(tried, key=mean.__getitem__, default=0)
+        if (
+            leader
+            and free[leader - 1]
+            and candidates[leader - 1].family == candidates[leader].family
+        ):
+            return [dict.fromkeys(self._belief.sizes, candidates[leader - 1])]
+        return []

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.landscapes import KINDS, generated
+from benchmarks.landscapes import KINDS, generated, hiding_default
 from commtune.search.candidates import Candidate, Substitutions
 from commtune.search.compare import combine
 from commtune.search.rules import RuleSearch
@@ -112,7 +112,9 @@ def test_a_size_that_a_bypass_takes_gets_no_rule():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_uniform_search_finds_the_best_single_candidate_for_the_weights(seed):
-    landscape = generated("smooth", seed).scaled(lambda size, asked: 1 if asked else 1.5)
+    landscape = hiding_default(
+        generated("smooth", seed).scaled(lambda s, asked: 1 if asked else 1.5)
+    )
     weights = {size: 10 if size < 1 << 18 else 1 for size in landscape.sizes}
     search, launches = searched(landscape, UniformSearch(weights, landscape.candidates, 0))
 
@@ -121,3 +123,11 @@ def test_the_uniform_search_finds_the_best_single_candidate_for_the_weights(seed
 
     assert all(len(set(asked.values())) == 1 for asked in launches) and len(launches) <= 10
     assert score(search.winner()) < 1.02 * min(map(score, landscape.candidates))
+
+
+def test_the_uniform_search_steps_back_from_a_cliff_at_the_top_channel_count():
+    plain = generated("smooth", 1)
+    ring = [candidate for candidate in plain.candidates if candidate.family == ("ring", "simple")]
+    landscape = hiding_default(plain.scaled(lambda s, c: 1.3 if c in (None, ring[-1]) else 1))
+    search, _ = searched(landscape, UniformSearch(dict.fromkeys(plain.sizes[-6:], 1), ring, 0))
+    assert search.winner() in ring[-3:-1]
