@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,10 @@ from commtune.engines import rules, serverlog
 from commtune.engines.deployment import Settings, deploy
 from commtune.engines.flags import split
 from commtune.engines.routing import Router
+from commtune.gate import rccl_use
 from commtune.gate.plan import Plan
 from commtune.node.launch import SCRATCH, Output
-from commtune.programs import allreduce, rccl_log
+from commtune.programs import allreduce
 from commtune.programs.server import Process
 from commtune.results.bundle import Verdict
 
@@ -22,8 +22,6 @@ DEFAULT_HIDDEN = 8192  # routing goes by bytes, so any hidden size will do
 Seen = dict[str, Any]  # what one start showed, as JSON data
 # Runs the engine's dispatcher with these variables, and names the backend that took the call.
 Dispatch = Callable[[allreduce.Request, Mapping[str, str]], str]
-
-_APPLIED = re.compile(r"TUNER/\w+: Applied config for ")
 
 
 @dataclass(frozen=True)
@@ -64,14 +62,8 @@ def see_processes(listeners: Sequence[Process], plan: Plan) -> Seen:
 
 
 def see_logs(output: Output) -> Seen:
-    logs = rccl_log.logs_in(output.files)
-    read = [rccl_log.read_log(text) for text in logs]
-    return {
-        "log": dataclasses.asdict(serverlog.read_log(output.text)),
-        "rccl_read": sorted({name for log in read for name in log.read}),
-        "rules_loaded": max((log.loaded.count for log in read if log.loaded), default=0),
-        "rules_applied": sum(len(_APPLIED.findall(text)) for text in logs),
-    }
+    log = dataclasses.asdict(serverlog.read_log(output.text))
+    return {"log": log, "rccl": rccl_use.see(output.files)}
 
 
 class Witness:
@@ -103,15 +95,11 @@ class Witness:
         if "absent" not in seen:
             return Liveness("inconclusive", "the process that listens on the port is not in view")
         shown = ["the listening process has every setting"]
-        if self._plan.bundle.env.get("NCCL_TUNER_CONFIG_FILE"):
-            if not seen["rules_loaded"]:
-                return Liveness("fail", "RCCL's log shows no rule file being loaded")
-            if not seen["rules_applied"]:
-                why = "this server's collectives have other sizes, or do not go through RCCL"
-                return Liveness("fail", f"RCCL loaded the rules and none ever matched: {why}")
-            shown.append(f"RCCL's log shows a rule applied {seen['rules_applied']} times")
-        if read := [name for name in self._plan.bundle.env if name in seen["rccl_read"]]:
-            shown.append(f"RCCL's log shows {', '.join(read)} being read")
+        if self._plan.touches_rccl:
+            verdict, texts = rccl_use.judge(self._plan.bundle, seen["rccl"])
+            if verdict != "pass":
+                return Liveness(verdict, texts[0])
+            shown += texts
         if routers := self._routers(seen):
             log = serverlog.ServerLog(**seen["log"])
             as_before, as_wanted = (set(serverlog.compare(log, router)[0]) for router in routers)

@@ -40,6 +40,11 @@ class Visit:
     rccl_logging: bool = False
 
 
+def _ended_from_outside(output: Output) -> bool:
+    """Of a process that ended before we stopped it. Slurm signals all of a job at once."""
+    return output.signalled or output.ended_early == "stopped"
+
+
 class Starts:
     def __init__(self, plan: Plan, session: Session, node: Node) -> None:
         self._plan, self._session, self._node = plan, session, node
@@ -120,6 +125,8 @@ class Starts:
             died = not process.running()
             output = self._plan.serve.hidden_output(process.stop())
         self._raw.insert(0, (self._node.name, self._plan.serve.hidden(command), output))
+        if died and _ended_from_outside(output):
+            return Reading("disturbed", "a signal from outside ended the server")
         if died:
             trouble = ServerFailed(f"the server stopped: {server.failure_of(output)}")
         if reasons := self._node.busy(self._plan.access.busy_wait):
@@ -180,6 +187,8 @@ class Starts:
                     raise ServerFailed
                 time.sleep(POLL_S)
             output = client.stop()
+        if _ended_from_outside(output):
+            raise RunError("a signal from outside ended the client")
         if output.ended_early:
             raise ServerFailed(f"the server did not {goal}: {output.ended_early}; see --timeout")
         return output

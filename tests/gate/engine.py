@@ -24,13 +24,15 @@ def serve():
     print(f"non-default args: {sys.argv[1:]}", flush=True)
     if "VLLM_CRASH" in ENV:
         sys.exit("ValueError: no such regime\nRuntimeError: Engine core initialization failed")
+    if "VLLM_SIGNALLED" in ENV:
+        os.kill(os.getpid(), 15)
     backends = ["QUICK_REDUCE"] * (REGIME != "NONE") + ["CUSTOM", "PYNCCL"]
     if "VLLM_SILENT" not in ENV:
         print(f"Using {backends} all-reduce backends in order for group 'tp:0'", flush=True)
     if "NCCL_TUNER_CONFIG_FILE" in ENV and "NCCL_DEBUG_FILE" in ENV:
         rules = Path(ENV["NCCL_TUNER_CONFIG_FILE"])
         lines = [f"Loaded 1 tuning configurations from {rules}"]
-        lines += ["Applied config for allreduce, bytes=16"] * ("allreduce" in rules.read_text())
+        lines += ["Applied config for allreduce, bytes=4096"] * ("allreduce" in rules.read_text())
         log = "".join(f"n:1:1 [0] NCCL INFO TUNER/CsvTuner: {line}\n" for line in lines)
         Path(ENV["NCCL_DEBUG_FILE"].replace("%h.%p", "n.1")).write_text(log)
     key = option("--api-key") if "--api-key" in sys.argv else None

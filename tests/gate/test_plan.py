@@ -8,7 +8,7 @@ from commtune.gate.plan import Choices, make_plan
 from commtune.node.launch import Output
 from commtune.programs.server import Process
 from commtune.results.launches import command_line
-from tests.results.made_up import REGIME, bundle, write_run
+from tests.results.made_up import REGIME, bundle, rules, write_run
 
 VLLM = "vllm serve org/model -tp 4"
 SGLANG = "python3 -m sglang.launch_server --model-path org/model --tp 4"
@@ -98,14 +98,15 @@ def test_bad_input(plan, serve, choices, cause):
         plan(serve, **choices)
 
 
-def judge(made, log="", image=None, backend=None, argv=None):
+def judge(made, log="", image=None, backend=None, argv=None, rccl=None):
     """The verdict on a server that got the bundle on top of its image's variables."""
 
     def seen(entry, argv=None):
         command = made.serve.command(entry)
         env = {k: v for k, v in {**(image or {}), **command.env}.items() if v is not None}
         listeners = [Process(["worker"], {}), Process(argv or command.argv, env)]
-        return see_processes(listeners, made) | see_logs(Output(0, log))
+        files = {"rccl.node.1.log": rccl} if rccl else {}
+        return see_processes(listeners, made) | see_logs(Output(0, log, files))
 
     def dispatch(request, env):
         assert made.bundle.env.items() <= env.items()
@@ -131,6 +132,33 @@ def test_a_log_that_looks_like_the_baselines_fails(plan):
     made = plan(f"VLLM_ROCM_USE_AITER=1 {VLLM}", bundle("a", UNFUSE))
     assert judge(made, "Enabled custom fusions: norm_quant").endswith("confirms fusion")
     assert judge(made, "Enabled custom fusions: allreduce_rms").startswith("fail")
+
+
+@pytest.mark.parametrize(
+    ("loaded", "applied", "found"),
+    [
+        ("OURS", "allreduce, bytes=8192", "pass"),
+        ("OURS", "collType=allreduce, bytes=16383", "pass"),
+        ("OURS", "allreduce, bytes=16384", "fail: RCCL loaded the rules and none"),
+        ("OURS", "allreduce, bytes=4", "fail: RCCL loaded the rules and none"),
+        ("OURS", "allgather, bytes=8192", "fail: RCCL loaded the rules and none"),
+        ("rccl_tuner_gfx950.csv", "allreduce, bytes=8192", "fail: RCCL loaded /x/rccl_tuner_gfx"),
+    ],
+    ids=["ours", "plugin", "carried rule", "handshake", "filler", "installed table"],
+)
+def test_only_a_tuned_rule_of_the_bundles_own_file_counts(plan, loaded, applied, found):
+    own, carried = "allreduce,0,16383,tree,ll,8,1,4", "allreduce,0,524287,ring,ll,-1,1,4"
+    won = {"record": "", "bytes": 4096, "collective": "all_reduce", "ranks": 4, "nodes": 1}
+    entry = rules(f"{own}\n{carried}\nallgather,0,99999,ring,ll,4,1,4\n", evidence=[won])
+    name = loaded.replace("OURS", f"{entry.digest}.rccl-tuner.csv")
+    lines = [f"Loaded 3 tuning configurations from /x/{name}", f"Applied config for {applied}"]
+    log = "".join(f"n:1:1 [0] NCCL INFO TUNER/CsvTuner: {line}\n" for line in lines)
+    assert judge(plan(VLLM, entry), rccl=log).startswith(found)
+
+
+@pytest.mark.parametrize("entry", [rules(), bundle("a", {"NCCL_MIN_NCHANNELS": "32"})])
+def test_a_silenced_rccl_shows_nothing_either_way(plan, entry):
+    assert judge(plan(VLLM, entry)).startswith("inconclusive: RCCL left no log")
 
 
 def test_a_flag_that_a_script_drops_or_overrules_is_not_live(plan):

@@ -132,6 +132,12 @@ def test_trouble_without_the_bundle_gives_no_verdict_and_is_tried_again(rig):
     assert (len(rig.started()), read_knobs(rig.run).bundle("a").gate) == (4, None)
 
 
+def test_a_server_that_slurm_ends_is_no_failure_of_the_bundle(rig):
+    with pytest.raises(RunError, match="a signal from outside"):
+        rig.gate(bundle("a", {"VLLM_SIGNALLED": "1"}))
+    assert read_knobs(rig.run).bundle("a").gate is None
+
+
 def test_another_server_on_the_port_is_never_measured(rig):
     with socket.create_server(("127.0.0.1", rig.port)), pytest.raises(RunError, match="listens"):
         rig.gate(rules())
