@@ -97,8 +97,9 @@ def check(tmp_path, monkeypatch):
         lambda session, node, settings: Benchmark(settings, {}, {}, None),
     )
 
-    def run(*hardware, out="run", source="simulated", **options):
-        settings = read_order("new-node", ["health_only=true", "collectives=all_reduce"]).settings
+    def run(*hardware, out="run", source="simulated", assign=(), **options):
+        assignments = ["health_only=true", "collectives=all_reduce", *assign]
+        settings = read_order("new-node", assignments).settings
         nodes = []
         for index, each in enumerate(hardware):
             by_name[f"n{index}"] = each
@@ -179,6 +180,11 @@ def test_a_node_that_is_evenly_slow_needs_peers_or_a_saved_rack(check, tmp_path)
     assert list(check(Hardware(), slow, out="rack").bad) == ["n1"]
     (found,) = check(slow, out="later", earlier=tmp_path / "rack").bad.values()
     assert found.endswith("every GPU is slow in HBM read: 3600 GB/s, against 4200 in the saved run")
+
+
+def test_fewer_ranks_do_not_make_a_node_slower_than_the_saved_rack(check, tmp_path):
+    check(Hardware(), out="rack")
+    assert check(Hardware(), assign=["ranks=4"], earlier=tmp_path / "rack").bad == {}
 
 
 def test_a_saved_rack_must_be_comparable(check, tmp_path):

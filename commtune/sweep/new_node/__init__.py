@@ -40,12 +40,13 @@ def plan(node: Node, settings: Settings) -> list[Step]:
     rounds = pair_rounds(gpus)
     what = f"Measure all {sum(map(len, rounds))} pairs, {len(rounds[0])} at a time"
     steps.append(step(what, len(rounds), Job(measures.LINK, (0, 1))))
-    if counts := settings.ranks_on(node):
-        widest = tuple(range(max(counts)))
-        steps.append(step("Run AMD's acceptance all-reduce", 1, Job(measures.ACCEPTANCE, widest)))
-        if names := settings.collectives:
-            what = f"Measure {', '.join(names)} at {', '.join(map(str, counts))} ranks"
-            steps.append(step(what, len(names) * len(counts), Job(measures.PEAK, widest)))
+    acceptance = Job(measures.ACCEPTANCE, settings.acceptance_gpus(node))
+    steps.append(step("Run AMD's acceptance all-reduce", 1, acceptance))
+    names, counts = settings.collectives, settings.ranks_on(node)
+    if names and counts:
+        what = f"Measure {', '.join(names)} at {', '.join(map(str, counts))} ranks"
+        widest = Job(measures.PEAK, tuple(range(max(counts))))
+        steps.append(step(what, len(names) * len(counts), widest))
     for name in settings.parts:
         steps += kind_named(name).plan(node, settings.part(name, node.gpu_count))
     return steps

@@ -123,15 +123,14 @@ class Checkup:
             self._time([Job(measures.LINK, pair) for pair in alive], "first")
 
     def measure_collectives(self) -> None:
-        counts = self._settings.ranks_on(self.node)
-        if not (self.benchmark and counts):
+        if not self.benchmark:
             return
-        self._time([Job(measures.ACCEPTANCE, tuple(range(max(counts))))], "first")
+        self._time([Job(measures.ACCEPTANCE, self._settings.acceptance_gpus(self.node))], "first")
         for collective in self._settings.collectives:
             if not self.benchmark.has(collective):
                 self.warnings.append(f"{collective} was not measured: its binary is missing")
                 continue
-            for ranks in counts:
+            for ranks in self._settings.ranks_on(self.node):
                 if self.faults or collective in self._unmeasurable:
                     break
                 groups = (self.tp4_groups if ranks == 4 else []) or [tuple(range(ranks))]
@@ -139,7 +138,7 @@ class Checkup:
                 self._time([Job(measures.PEAK, gpus, collective) for gpus in chosen], "first")
 
     def measure_again(self, items: Iterable[Item]) -> None:
-        """Each in a launch of its own, so that a neighbour cannot be the cause."""
+        """Links and collectives go alone, so that a neighbour cannot be the cause."""
         for item in items:
             if item.kind in (measures.READ, measures.LAUNCH):
                 self._floors("again")

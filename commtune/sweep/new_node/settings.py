@@ -62,6 +62,10 @@ class Settings(BenchmarkSettings):
     def ranks_on(self, node: Node) -> list[int]:
         return [ranks for ranks in self.ranks if ranks <= node.gpu_count]
 
+    def acceptance_gpus(self, node: Node) -> tuple[int, ...]:
+        """The whole node whatever `ranks` says, or its rate could not be held against another's."""
+        return tuple(range(next(count for count in (8, 4, 2, 1) if count <= node.gpu_count)))
+
     def part(self, name: str, gpus: int = 8) -> settings.Settings:
         """That sweep's own defaults, under the keys that it shares with this one."""
         model = kind_named(name).Settings
