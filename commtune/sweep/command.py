@@ -11,10 +11,12 @@ from pydantic import AfterValidator, Field, model_validator
 from commtune.cluster.node import Node
 from commtune.config.fields import Words, one_of
 from commtune.errors import InputError
+from commtune.node.facts import digest
 from commtune.node.launch import Command, Output
 from commtune.results.bundle import Bundle
 from commtune.results.findings import Findings
 from commtune.results.journal import Reading
+from commtune.secrets import hide_in
 from commtune.sweep import process
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.process import Metric, Setting
@@ -43,7 +45,8 @@ Label = Annotated[str, Field(min_length=1, max_length=200)]
 
 class Settings(process.KnobSettings):
     name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$", max_length=60)] = ""
-    """Names the bundle. By default, after the program."""
+    """Names the bundle, which in a playbook replaces any of the same name. By default, after the
+    program and a digest of the command and the metric."""
     command: Words = []
     """The program and its arguments. No shell reads them: for one, use `bash -c '...'`."""
     cwd: str = ""
@@ -78,7 +81,9 @@ class Settings(process.KnobSettings):
                 (w for w in self.command[:3] if w.endswith((".py", ".sh"))), self.command[0]
             )
             words = re.findall(r"[a-z0-9]+", Path(script).stem.lower())
-            self.__dict__["name"] = "-".join(words)[:60] or "own"
+            # Two workloads may start alike, and one's verdict must not retire the other's bundle.
+            own = digest([hide_in(self.command), self.metric])[:6]
+            self.__dict__["name"] = f"{'-'.join(words)[:50] or 'own'}-{own}"
         return self
 
 

@@ -90,7 +90,8 @@ class Overlap(process.Workload):
             ranks, settings.tokens, settings.decode_tokens, settings.hidden, settings.layers
         )
         self.variable = VARIABLES[node.facts.machine.vendor]
-        self.name = f"overlap-{ranks}"
+        # A bundle is for its recipe's engine, so another engine's verdict must not replace it.
+        self.name = f"overlap-{ranks}-{recipe.engine}" if recipe.engine else f"overlap-{ranks}"
         self.title = f"Two-batch overlap at {ranks} rank{'s' * (ranks > 1)}"
         transfer = "RCCL" if ranks > 1 else "a copy to the host in place of the all-reduce"
         self.method = f"torch GEMMs and {transfer}, {settings.tokens} x {settings.hidden} bf16"

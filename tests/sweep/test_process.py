@@ -14,7 +14,7 @@ from commtune.node.facts import NodeFacts
 from commtune.node.launch import Output
 from commtune.simulate.sysfs import system_files
 from commtune.sweep.budget import Budget
-from commtune.sweep.command import find_number
+from commtune.sweep.command import OwnCommand, find_number
 from commtune.sweep.order import read_order
 from commtune.sweep.session import Session
 
@@ -69,7 +69,23 @@ def test_the_best_value_is_confirmed_and_exported(sweep):
 @pytest.mark.parametrize("seed", range(8))
 def test_noise_alone_keeps_the_defaults(sweep, seed):
     found, _ = sweep("command", OWN, printing({}), seed=seed)
-    assert (found.bundles, found.scopes) == ([], ["mi300x-command-bench"])
+    assert (found.bundles, len(found.scopes)) == ([], 1)
+
+
+def test_commands_that_start_alike_have_scopes_of_their_own(sweep):
+    def scopes(seed, *assignments):
+        return sweep("command", [*OWN, *assignments], printing({}), seed=seed)[0].scopes
+
+    assert scopes(0, "command=bash -c a") == scopes(1, "command=bash -c a")
+    assert scopes(0, "command=bash -c a") != scopes(2, "command=bash -c b")
+    assert scopes(3, "name=mine") == ["mi300x-command-mine"]
+
+
+def test_a_setting_that_cannot_be_exported_does_not_win(sweep, monkeypatch):
+    monkeypatch.setattr(OwnCommand, "exportable", lambda self, setting: "B" in setting)
+    knobs = "knobs={A: {values: [unset, 1]}, B: {values: [unset, 1]}}"
+    found, _ = sweep("command", [*OWN, knobs], printing({"1": 125}))
+    assert members(found) == [{"A": "1", "B": "1"}]
 
 
 @pytest.mark.parametrize(
@@ -187,6 +203,7 @@ def test_overlap_picks_the_fewest_queues_that_tie_and_suffice(
     Path(tmp_path, "serve.sh").write_text(recipe)
     found, session = sweep("overlap", [f"recipe={tmp_path}/serve.sh"] * bool(recipe), program)
     assert members(found) == [{"GPU_MAX_HW_QUEUES": chosen}] * bool(chosen)
+    assert found.scopes == ["mi300x-overlap-8" + "-vllm" * bool(recipe)]
     assert all(bundle.provisional for bundle in found.bundles)
     assert len(found.tables[0].rows) == 9 and len(session.records) <= 23
 
@@ -221,5 +238,5 @@ def test_a_real_command_is_tuned_from_what_it_inherits_and_verified(
     )
     assert commtune("sweep", "own.yaml", "--simulate", "mi300x", "--out", "run").returncode == 0
     (bundle,) = json.loads((tmp_path / "run/knobs.json").read_text())["bundles"]
-    assert (bundle["id"], bundle["unset"]) == ("mi300x-command-bench", ["SLOW"])
+    assert bundle["id"].startswith("mi300x-command-bench-") and bundle["unset"] == ["SLOW"]
     assert commtune("verify", tmp_path / "run", cwd="/").returncode == 0

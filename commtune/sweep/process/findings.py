@@ -136,7 +136,9 @@ class Presenter:
             id=self._outcome.scope,
             scope=self._outcome.scope,
             when=workload.title,
-            members=[Member(name=n, value=value) for n, value in setting.items() if value],
+            members=[
+                Member(name=n, value=value) for n, value in setting.items() if value is not None
+            ],
             unset=[name for name, value in setting.items() if value is None],
             source=self._session.source,
             numerics=any(knob.numerics for knob in knobs),

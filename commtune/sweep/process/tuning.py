@@ -50,7 +50,8 @@ def tune(session: Session, nodes: Sequence[Node], workload: Workload, trials: in
     outcome = Outcome(f"{session.label(nodes[0])}-{workload.name}"[:120], defaults[0])
     try:
         ranked, whole = _search(bench, defaults, trials, outcome)
-        _confirm(bench, workload.shortlist(ranked), outcome)
+        exportable = [pair for pair in ranked if workload.exportable(pair[0])]
+        _confirm(bench, workload.shortlist(exportable), outcome)
     except OutOfTime:
         return outcome
     outcome.finished = whole or bool(outcome.winner)
@@ -165,12 +166,14 @@ def _better_of_two(bench: Bench, trial: Trial) -> Trial:
 def _without_idle_knobs(bench: Bench, setting: Setting) -> Setting:
     """Take each knob out in turn. One that is not missed would be exported on the others' merit."""
 
+    workload = bench.workload
+
     def score(candidate: Setting) -> float:
         return _score(bench, _round(bench, [candidate])[0]) or math.inf
 
     for name in list(setting):
         rest = {key: value for key, value in setting.items() if key != name}
-        if rest and bench.workload.allowed(bench.workload.whole(rest)):
+        if rest and workload.allowed(workload.whole(rest)) and workload.exportable(rest):
             limit = min(score(setting) * (1 + IDLE), 1 - MIN_GAIN)
             setting = rest if score(rest) <= limit else setting
     return setting

@@ -64,6 +64,10 @@ class Workload(ABC):
         """Whether this combination of all the knobs may be launched."""
         return True
 
+    def exportable(self, setting: Setting) -> bool:
+        """Whether a server could be given this setting. Others are measured, but cannot win."""
+        return True
+
     def shortlist(self, ranked: Sequence[tuple[Setting, float]]) -> list[Setting]:
         """What to confirm, in order. `ranked` is best first; scores are 1 at the baseline."""
         return [setting for setting, _ in ranked]
