@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "<hidden>"
-SECRET_NAME = r"(?i)(^|[_-])(token|secret|(api)?key|passw(or)?d|credentials?|auth)($|[_-])"
+SECRET_NAME = (
+    r"(?i)(^|[_-])"
+    r"(token|secret|(api|access|secret)?key|[a-z]*passw(or)?d|credentials?|auth(orization)?)($|[_-])"
+)
 # Shorter values, and numbers, are settings such as --dbo-decode-token-threshold 32.
 SECRET_VALUE = r"(?s)(?!\d+$).{8,}"
 
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,100})=([^\s"'\\,]+)""")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
 
 
 def is_secret(name: str, value: str | None) -> bool:
@@ -18,12 +22,12 @@ def is_secret(name: str, value: str | None) -> bool:
 
 
 def hide_secrets(text: str, env: Mapping[str, str | None] | None = None) -> str:
-    """`text` without the secret values of `env`, of this process, and of any `NAME=value` in it."""
+    """`text` without the secrets of `env`, of this process, and of settings and URLs in it."""
     pairs = [*os.environ.items(), *(env or {}).items(), *_ASSIGNMENT.findall(text)]
     values = {value for name, value in pairs if value and is_secret(name, value)}
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
-    return text
+    return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
 
 
 def hide_in(document: Any, name: str = "") -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 from commtune.errors import RunError
 from commtune.node import agent
 from commtune.node.launch import SCRATCH, TOKEN, Command, Env, Output
-from commtune.secrets import SECRET_NAME, SECRET_VALUE
+from commtune.secrets import SECRET_NAME, SECRET_VALUE, hide_secrets
 
 ARGUMENT_LIMIT = 100_000  # Linux allows 128 KiB for one argument
 PREFIX_START_S = 120.0
@@ -182,9 +182,10 @@ class Shell:
         if "error" not in answer:
             return answer
         if self.access.prefix:
+            said = hide_secrets(answer["error"], self.access.env)  # it may repeat its arguments
             raise RunError(
                 f"cannot run {self.access.python} through the prefix {self.access.prefix[0]}: "
-                f"{answer['error']}. Check `prefix` and `python`, and that the container is up "
+                f"{said}. Check `prefix` and `python`, and that the container is up "
                 "and can write to /tmp."
             )
         raise RunError(f"cannot run a command: {answer['error']}. Is /tmp full or read-only?")

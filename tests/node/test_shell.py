@@ -103,3 +103,9 @@ def test_secrets_reach_the_program_and_never_come_back(monkeypatch):
     assert output.text == output.files["x.log"] == "<hidden> 15\n"
     recorded = shell.inspect().environ
     assert "VLLM_API_KEY" not in recorded and recorded["VLLM_TOKEN_THRESHOLD"] == "32"
+
+
+def test_a_prefix_that_repeats_its_arguments_shows_no_secret():
+    prefix = ("sh", "-c", 'echo "bad flag -e $0"; exit 1', "HF_TOKEN=hf_abcdefghijkl")
+    with pytest.raises(RunError, match="bad flag -e HF_TOKEN=<hidden>"):
+        Shell(Access(prefix), "test").inspect()
