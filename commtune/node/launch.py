@@ -41,8 +41,7 @@ class Output:
     ended_early: str = ""  # why commtune ended it: its deadline, a flood, or "stopped"
 
     @property
-    def interrupted(self) -> bool:
-        """Slurm signals every process of a job at once. That says nothing about the command."""
+    def signalled(self) -> bool:
+        """Ended by a request to stop that was not ours, as when Slurm signals a whole job."""
         signals = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        signalled = any(self.exit_code in (-number, 128 + number) for number in signals)
-        return self.ended_early == "stopped" or (signalled and not self.ended_early)
+        return not self.ended_early and any(self.exit_code in (-n, 128 + n) for n in signals)

@@ -33,6 +33,7 @@ FAILURES_IN_A_ROW = 3
 DISTURBANCES = 5
 # In a failed reading's details: the node is to blame, and not the settings under test.
 NODE_AT_FAULT = "node_at_fault"
+_SIGNALLED = "a signal from outside ended the launch"
 
 
 @dataclass(frozen=True)
@@ -190,8 +191,10 @@ class Session:
     def _launch_undisturbed(
         self, parts: Sequence[tuple[Node, Request]], peers: Sequence[Node]
     ) -> list[Record]:
+        signalled = False
         for _ in range(DISTURBANCES):
-            records, busy = self._launch_once(parts, peers)
+            records, busy = self._launch_once(parts, peers, signalled_before=signalled)
+            signalled |= any(record.reason == _SIGNALLED for record in records)
             disturbed = [record for record in records if record.status == "disturbed"]
             if not disturbed:
                 return records
@@ -201,8 +204,16 @@ class Session:
         raise NodeFailure(disturbed[0].node, f"{DISTURBANCES} times over, {disturbed[0].reason}")
 
     def _launch_once(
-        self, parts: Sequence[tuple[Node, Request]], peers: Sequence[Node]
+        self,
+        parts: Sequence[tuple[Node, Request]],
+        peers: Sequence[Node],
+        *,
+        signalled_before: bool,
     ) -> tuple[list[Record], list[Node]]:
+        """srun ends the other ranks with SIGTERM when one fails, and may exit as they did.
+
+        So such an ending excuses a request only once, and never excuses wrong values.
+        """
         self.budget.spend()
         left = self.budget.left
         outputs, busy = run_together(
@@ -215,12 +226,13 @@ class Session:
         entries, raw, changed = [], [], None
         for (node, request), output in zip(parts, outputs, strict=True):
             reading = request.read(output)
+            excused = output.signalled and not signalled_before and reading.status != "wrong"
             if busy:
                 reading = Reading(
                     "disturbed", f"another job arrived: {next(iter(busy.values()))[0]}"
                 )
-            elif output.interrupted:
-                reading = Reading("disturbed", "a signal from outside ended the launch")
+            elif output.ended_early == "stopped" or excused:
+                reading = Reading("disturbed", _SIGNALLED)
             elif output.ended_early and self.budget.left <= 0:
                 reading = Reading("disturbed", "the time limit came first")
             elif change := self._software_change(node, reading):
