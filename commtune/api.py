@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from commtune.errors import CommtuneError, InputError, RunError
 from commtune.files import read_json
-from commtune.results.bundle import Knobs, read_knobs
+from commtune.results.bundle import Knobs, parse_as, read_knobs
 from commtune.results.journal import read_journal
 from commtune.results.samples import sample_rows
 from commtune.results.summary import Summary
@@ -41,8 +41,8 @@ class Run:
 
 def open_run(path: str | Path) -> Run:
     folder = Path(path)
-    knobs = read_knobs(folder)
-    return Run(folder, Summary.model_validate(read_json(folder / "summary.json")), knobs)
+    knobs, summary = read_knobs(folder), folder / "summary.json"
+    return Run(folder, parse_as(Summary, read_json(summary), summary), knobs)
 
 
 def sweep(

@@ -86,12 +86,12 @@ def open_nodes(
             call = remote_worker(place, *worker) if remote else _local(Worker(*worker))
             calls.append(call)
             try:
-                node = Node(place.name, place.address, call("open", lock and lock_path), call)
+                facts = call("open", lock_path if lock else None)
+                if lock and (reasons := call("busy", SETTLE_S)):
+                    return NodeFailure(place.name, busy_reason(reasons))
             except RunError as error:
                 return NodeFailure(place.name, str(error))
-            if lock and (reasons := node.busy(SETTLE_S)):
-                return NodeFailure(place.name, busy_reason(reasons))
-            return node
+            return Node(place.name, place.address, facts, call)
 
         yield in_parallel(open_one, range(len(places)))
 

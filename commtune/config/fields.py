@@ -1,12 +1,21 @@
 """The types that sweep files are made of. Each takes a value as people write it."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from commtune.errors import InputError, nearest
 from commtune.units import parse_duration, parse_size
@@ -80,6 +89,24 @@ def variable_value(value: Any) -> str | None:
     return None if value is None or str(value).lower() == UNSET else str(value)
 
 
+def _local(path: str | Path) -> Path:
+    """Links stay: a virtual environment's Python is one. An unknown `~user` stays too."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def _folder_on_node(path: str, info: ValidationInfo) -> str:
+    """Launches start in a scratch folder, where a relative path would lead nowhere."""
+    if not path or path.startswith("/"):
+        return path
+    if info.data.get("prefix"):
+        raise InputError(f"with a prefix, {path} is a path inside it; write it from /")
+    return str(_local(path))
+
+
+def _file_on_node(path: str, info: ValidationInfo) -> str:
+    return _folder_on_node(path, info) if "/" in path else path
+
+
 def _text(parse: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(str(value)))
 
@@ -93,7 +120,10 @@ Count = Annotated[int, _text(parse_size), Field(ge=0, le=1_000_000)]
 Ranks = Annotated[Count, AfterValidator(lambda ranks: int(choose(ranks, ("2", "4", "8"))))]
 Seconds = Annotated[float, _text(parse_duration)]
 Words = Annotated[list[str], BeforeValidator(_words)]  # a command line, split as a shell would
-LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+LocalPath = Annotated[Path, AfterValidator(_local)]
+# For keys of a sweep file, which has `prefix`. A bare name of a file is looked up on the node.
+NodeFolder = Annotated[str, AfterValidator(_folder_on_node)]
+NodeFile = Annotated[str, AfterValidator(_file_on_node)]
 Variables = dict[
     Annotated[str, AfterValidator(variable_name)],
     Annotated[str | None, BeforeValidator(variable_value)],

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError, field_validator
 
 from commtune.config.catalog import catalog
-from commtune.config.fields import Seconds, Section, Variables, Words, choose
+from commtune.config.fields import NodeFile, Seconds, Section, Variables, Words, choose
 from commtune.config.simulated import Simulated
 from commtune.config.yamlfile import parse_yaml, read_yaml
 from commtune.errors import InputError, nearest
@@ -22,7 +22,7 @@ class Settings(Section):
     """The built-in sweep to start from. Each key of this file replaces that one's."""
     prefix: Words = []
     """A command that every program is run through, such as `docker exec NAME`."""
-    python: str = "python3"
+    python: NodeFile = "python3"
     """The serving image's Python, which runs the probes."""
     env: Variables = {}
     """Variables that are part of the baseline, on top of the node's own. `unset` removes one."""

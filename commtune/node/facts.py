@@ -1,9 +1,10 @@
 """What a result depends on: the hardware, its software, and settings inherited or hidden."""
 
+import glob
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from commtune.node.machine import Machine
@@ -12,16 +13,13 @@ from commtune.node.visible import CUDA, HIP, ROCR
 from commtune.secrets import is_secret
 
 HIDDEN_CONFIGURATION = ("/etc/rccl.conf", "/etc/nccl.conf")
-# They differ between two allocations of one node. The libraries that they select are compared.
-_PASSING = {
-    ROCR,
-    HIP,
-    CUDA,
-    "GPU_DEVICE_ORDINAL",
-    "SLURM_JOB_ID",
-    "SLURMD_NODENAME",
-    "LD_LIBRARY_PATH",
+# They differ between like nodes, or two allocations of one, so no other node may be given them.
+OWN_TO_A_NODE = {
+    *(ROCR, HIP, CUDA, "GPU_DEVICE_ORDINAL", "SLURM_JOB_ID", "SLURMD_NODENAME"),
+    *("NCCL_HOSTID", "VLLM_HOST_IP", "SGLANG_HOST_IP"),
 }
+_PASSING = {*OWN_TO_A_NODE, "LD_LIBRARY_PATH"}  # the libraries that it selects are compared
+_NAMING_FILES = ("NCCL_TUNER_CONFIG_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class NodeFacts:
     environ: Mapping[str, str]  # the variables that matter, as a launched program inherits them
     hidden: Mapping[str, str]  # what RCCL's configuration files set where a variable is unset
     libraries: Mapping[str, int]  # size of each installed RCCL
+    tables: Mapping[str, str] = field(default_factory=dict)  # digests of the files that RCCL reads
 
     @property
     def baseline(self) -> dict[str, str]:
@@ -61,6 +60,7 @@ class NodeFacts:
             "ROCm": self.rocm,
             "driver": machine.settings.get("amdgpu") or machine.settings.get("nvidia_driver"),
             **{path: f"{size} bytes" for path, size in self.libraries.items()},
+            **self.tables,
             **{f"{name} (configuration file)": value for name, value in self.hidden.items()},
             **{name: value for name, value in self.environ.items() if name not in _PASSING},
         }
@@ -79,17 +79,21 @@ class NodeFacts:
 
 def gather_facts(machine: Machine, found: Inspection, shell: Shell) -> NodeFacts:
     library = "nccl" if machine.vendor == "nvidia" else "rccl"
-    environ = found.environ
+    environ = dict(found.environ)
     own = environ.get("NCCL_CONF_FILE") or f"{found.home}/.{library}.conf"
     folders = [*environ.get("LD_LIBRARY_PATH", "").split(":"), "/opt/rocm/lib"]
-    more = shell.inspect([own], sizes=[f"{folder}/librccl.so.1" for folder in folders if folder])
+    libraries = [f"{folder}/librccl.so.1" for folder in folders if folder]
+    more = shell.inspect([glob.escape(own)], sizes=libraries)
     hidden: dict[str, str] = {}
     for text in (more.files.get(own, ""), found.files.get(f"/etc/{library}.conf", "")):
         for line in text.split("\n"):
             name, equals, value = line.partition("=")
             if equals and not name.startswith("#") and not is_secret(name, value):
                 hidden.setdefault(name, value)
-    return NodeFacts(machine, environ, hidden, more.sizes)
+    named = [glob.escape(path) for name in _NAMING_FILES if (path := (hidden | environ).get(name))]
+    installed = f"{glob.escape(environ.get('ROCM_PATH') or '/opt/rocm')}/share/rccl/tuner/*.csv"
+    tables = {path: digest(text) for path, text in shell.inspect([*named, installed]).files.items()}
+    return NodeFacts(machine, environ, hidden, more.sizes, tables)
 
 
 def digest(document: object) -> str:

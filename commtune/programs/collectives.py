@@ -1,5 +1,7 @@
 """The collectives, and how rccl-tests counts their bytes."""
 
+from collections.abc import Iterable
+
 from commtune.programs.perf_result import bus_factor
 
 COLLECTIVES = (
@@ -23,6 +25,12 @@ DTYPES = {"bf16": "bfloat16", "fp16": "half", "fp32": "float"}
 def bytes_run(collective: str, ranks: int, size: int) -> int:
     """What runs when `size` is asked for: each rank's share is rounded down to 16 bytes."""
     return size - size % (16 * ranks) if collective in SHARED_OUT else size
+
+
+def bytes_reported(collective: str, ranks: int, size: int, reported: Iterable[int]) -> int | None:
+    """Which of the `reported` sizes answers `size`. Older builds round a share down by less."""
+    least = bytes_run(collective, ranks, size)
+    return max((each for each in reported if least <= each <= size), default=None)
 
 
 def bus_bandwidth(collective: str, ranks: int, size: int, time_us: float) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from commtune.node.launch import Output
-from commtune.programs.collectives import DTYPES, bytes_run
+from commtune.programs.collectives import DTYPES, bytes_reported
 from commtune.programs.perf_output import PerfResult, parse_output
 from commtune.units import GIB
 
@@ -98,8 +98,8 @@ def read(
 ) -> tuple[PerfResult, str]:
     """The result, and why it does not count: nothing if it is whole, checked and as asked."""
     result = parse_output(output.text.splitlines(keepends=True))
-    times = {row.bytes: row.time_us for row in result.rows}
-    missing = [size for size in sizes if not times.get(bytes_run(collective, ranks, size))]
+    timed = [row.bytes for row in result.rows if row.time_us]
+    missing = [size for size in sizes if not bytes_reported(collective, ranks, size, timed)]
     types = {row.dtype for row in result.rows}
     last_line = output.text.strip().rpartition("\n")[2][:300]
     reported = " ".join(filter(None, [result.reason, result.cause]))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from commtune.node.launch import SCRATCH
-from commtune.programs.collectives import SHARED_OUT, bytes_run
+from commtune.programs.collectives import SHARED_OUT
 from commtune.programs.tuner_file import ALGORITHMS, PROTOCOLS, Rule, file_name_of
 
 # To files: on standard output the log splits rows and costs up to 4% of the bandwidth.
@@ -55,9 +55,9 @@ class RcclLog:
     even: bool = True  # whether all the ranks of the process loaded the same rules
     decisions: dict[tuple[str, int, bool], Ran] = field(default_factory=dict)
 
-    def ran(self, collective: str, ranks: int, size: int) -> Ran | None:
-        """None where another path, such as DDA or MSCCL, took the call before the choice."""
-        name, whole = file_name_of(collective), bytes_run(collective, ranks, size)
+    def ran(self, collective: str, ranks: int, whole: int) -> Ran | None:
+        """At the size that the benchmark printed. None where DDA, MSCCL or the like took it."""
+        name = file_name_of(collective)
         share = whole // ranks if collective in SHARED_OUT else whole
         spellings = ((name, share, True), (name, whole, False), ("", whole, False))
         return next((self.decisions[key] for key in spellings if key in self.decisions), None)

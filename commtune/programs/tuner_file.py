@@ -1,5 +1,6 @@
 """RCCL's tuner file: one rule a line, and the first match wins."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -45,16 +46,19 @@ def parse_rules(text: str) -> list[Rule]:
     """The rules that RCCL would load. Like RCCL, this passes over any other line."""
     rules = []
     for line in text.splitlines():
-        fields = [field.strip() for field in line.split(",")][: len(Rule._fields)]
-        try:
-            collective, low, high, algo, proto, *numbers = fields
-            rule = Rule(collective, int(low), int(high), algo, proto, *map(int, numbers))
-        except (ValueError, TypeError):
+        fields = [field.strip() for field in line.split(",") if field][: len(Rule._fields)]
+        if len(fields) < 8 or not all(fields):
             continue
-        known = collective in _COLLECTIVES and algo in ALGORITHMS and proto in PROTOCOLS
-        if known and len(fields) >= 8:
-            rules.append(rule)
+        collective, low, high, algo, proto, *rest = fields
+        if collective in _COLLECTIVES and algo in ALGORITHMS and proto in PROTOCOLS:
+            rules.append(Rule(collective, _atoi(low), _atoi(high), algo, proto, *map(_atoi, rest)))
     return rules
+
+
+def _atoi(text: str) -> int:
+    """As C reads a number: whatever follows its digits, such as a comment, is ignored."""
+    digits = re.match(r"[-+]?[0-9]{1,20}", text)
+    return int(digits[0]) if digits else 0
 
 
 def join_neighbours(rules: Iterable[Rule]) -> list[Rule]:

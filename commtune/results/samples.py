@@ -13,6 +13,7 @@ from commtune.results.journal import Record
 
 SAMPLES = "samples.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PLAIN = {int, float, bool, type(None)}  # most of a large run's million cells
 
 
 def sample_rows(records: Iterable[Record], source: Source) -> Iterator[dict[str, Any]]:
@@ -37,7 +38,10 @@ def write_samples(run: Path, records: Iterable[Record], source: Source) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerows(
+        [cell if type(cell) in _PLAIN else _cell(cell) for cell in map(row.get, columns)]
+        for row in rows
+    )
     write_atomic(run / SAMPLES, text.getvalue())
 
 

@@ -1,19 +1,19 @@
 """Timing one collective on a node, by rccl-tests or through torch, with proof of what ran."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from commtune.cluster.node import Node, NodeFailure
-from commtune.config.fields import Count, Words, one_of
+from commtune.config.fields import Count, NodeFile, NodeFolder, Words, one_of
 from commtune.config.settings import Settings
+from commtune.node.facts import OWN_TO_A_NODE
 from commtune.node.launch import SCRATCH, Command, Env, Output
-from commtune.node.visible import CUDA, HIP, ROCR
 from commtune.programs import perf, rccl_log, torch_collectives
-from commtune.programs.collectives import DTYPES, bytes_run
+from commtune.programs.collectives import DTYPES, bytes_reported
 from commtune.programs.launcher import Launcher
 from commtune.programs.tuner_file import parse_rules
 from commtune.results.journal import Reading
@@ -21,6 +21,8 @@ from commtune.secrets import is_secret
 from commtune.sweep.session import NODE_AT_FAULT, Request
 
 RULE_FILE = "rccl-tuner.csv"
+# How a benchmark's readings name the library that it loaded.
+LIBRARY_LABELS = {"RCCL", "NCCL", "torch's RCCL", "torch's NCCL"}
 # They would change what the benchmark does, and a server never reads them.
 _BENCHMARK_VARIABLES = ("DEVICE", "SPLIT", "SPLIT_MASK", "MIN_BW")
 
@@ -34,11 +36,11 @@ class BenchmarkSettings(Settings):
     """`bf16`, `fp16` or `fp32`."""
     program: Annotated[str, one_of("auto", "rccl-tests", "torch")] = "auto"
     """`auto` is `rccl-tests`, or `torch` if that is missing, lacks MPI or loads another RCCL."""
-    rccl_tests: str = ""
+    rccl_tests: NodeFolder = ""
     """The folder of `all_reduce_perf`, if it is neither on the path nor in a usual place."""
     launcher: Annotated[str, one_of("auto", "mpirun", "srun", "none")] = "auto"
     """`mpirun` or `srun`. With `none`, one process drives every GPU."""
-    mpirun: str = "mpirun"
+    mpirun: NodeFile = "mpirun"
     """The one that belongs to the MPI that rccl-tests was built with."""
     launcher_args: Words = []
     """More arguments for the launcher."""
@@ -61,6 +63,11 @@ class Benchmark:
         if not self.binaries:
             return "torch.distributed, a process per GPU"
         return "rccl-tests, " + ("a process per GPU" if self.launcher else "one process")
+
+    def versions(self, software: Mapping[str, str]) -> dict[str, str]:
+        """`rccl` or `nccl`, and `rocm`, of the library that this program loaded."""
+        labels = {name.lower(): self._labelled(name) for name in ("RCCL", "NCCL", "ROCm")}
+        return {name: software[label] for name, label in labels.items() if label in software}
 
     def has(self, collective: str) -> bool:
         return not self.binaries or collective in self.binaries
@@ -103,6 +110,7 @@ class Benchmark:
             return self._read(output, collective, total, sizes, rules)
 
         asked = {"sizes": list(sizes), "env": dict(env or {}), "rules": rules, **(asked or {})}
+        asked["method"] = self.method  # a resume may find another program, with other times
         return Request(key, command, read, asked, baseline=not env and rules is None)
 
     def _environment(self, nodes: Sequence[Node]) -> dict[str, str | None]:
@@ -110,7 +118,7 @@ class Benchmark:
         env: dict[str, str | None] = {}
         if len(nodes) > 1:  # ranks on other nodes inherit nothing from this one
             inherited = {**facts.environ, **self.settings.env}.items()
-            env = {n: v for n, v in inherited if n not in (ROCR, HIP, CUDA) and not is_secret(n, v)}
+            env = {n: v for n, v in inherited if n not in OWN_TO_A_NODE and not is_secret(n, v)}
         else:
             env["NCCL_SOCKET_IFNAME"] = "lo"
         stray = [f"NCCL_TESTS_{name}" for name in _BENCHMARK_VARIABLES]
@@ -166,8 +174,9 @@ class Benchmark:
         by_bytes = {row.bytes: row for row in rows}
         samples = []
         for size in sizes:
-            if row := by_bytes.get(bytes_run(collective, ranks, size)):
-                algo, proto, channels = decided.ran(collective, ranks, size) or (None, None, None)
+            if run := bytes_reported(collective, ranks, size, by_bytes):
+                row = by_bytes[run]
+                algo, proto, channels = decided.ran(collective, ranks, run) or (None, None, None)
                 samples.append(
                     {"collective": collective, "ranks": ranks, "bytes": size}
                     | {"time_us": row.time_us, "wrong": row.wrong}
@@ -187,12 +196,13 @@ class Benchmark:
             details |= {"tuner": vars(loaded.loaded), "installed": [] if rules else loaded.rules}
         if lost := _lost_setting(logs, processes, rules):
             return Reading("failed", lost, details={NODE_AT_FAULT: True})
-        software = rccl_log.read_banner(output.text + "".join(text[:20_000] for text in texts[:8]))
+        software = rccl_log.read_banner(output.text + "".join(text[:20_000] for text in texts))
         named = {self._labelled(label): text for label, text in software.items()}
         return Reading("ok", "", samples, named, details)
 
     def _labelled(self, label: str) -> str:
-        return label if self.binaries or label == "ROCm" else f"torch's {label}"
+        """torch's wheel brings its own RCCL, built on its own ROCm."""
+        return label if self.binaries else f"torch's {label}"
 
 
 def _lost_setting(logs: Sequence[rccl_log.RcclLog], processes: int, rules: str | None) -> str:

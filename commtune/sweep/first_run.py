@@ -9,6 +9,7 @@ from functools import partial
 
 from commtune import __version__
 from commtune.cluster.node import Node, NodeFailure
+from commtune.config.fields import NodeFile
 from commtune.config.settings import Layer, build, file_layer
 from commtune.engines import rules
 from commtune.errors import CommtuneError
@@ -35,7 +36,7 @@ RULE, RULE_RUNS_AS = "allreduce,0,16777216,ring,simple,1,-1,-1\n", ("ring", "sim
 
 
 class Settings(BenchmarkSettings):
-    tuner: str = ""
+    tuner: NodeFile = ""
     """The path of a tuner plugin, where RCCL has no tuner of its own."""
 
 

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,13 +14,27 @@ from commtune.config.settings import ACCESS_KEYS
 from commtune.errors import InputError, RunError
 from commtune.files import read_json, write_atomic, write_json, writing
 from commtune.node.facts import differences, digest
-from commtune.results.bundle import Bundle, Entry, Knobs, Source, check_format, write_knobs
+from commtune.results.bundle import (
+    Bundle,
+    Entry,
+    Knobs,
+    Source,
+    check_format,
+    read_knobs,
+    write_knobs,
+)
 from commtune.results.findings import Findings
 from commtune.results.journal import JOURNAL
+from commtune.results.samples import SAMPLES
 from commtune.secrets import hide_in
+from commtune.sweep.benchmark import RULE_FILE
 from commtune.sweep.order import Order
 
 START = "run.json"
+_WRITTEN = (
+    *("knobs.json", "summary.json", "findings.json", "report.html", "launches"),
+    *(JOURNAL, SAMPLES, RULE_FILE),
+)
 _START_ANEW = "Old and new samples must not mix: give a new --out, and --from {} to start from it"
 
 
@@ -53,8 +67,10 @@ def holding(run: Path) -> Iterator[None]:
         if files := [path for path in (run, *run.parents) if path.is_file()]:
             raise InputError(f"{files[0]} is a file; --out takes a folder")
         run.mkdir(parents=True, exist_ok=True)
-        if not (run / START).exists():
-            for name in ("knobs.json", "summary.json", "report.html", "launches", JOURNAL):
+        if (run / START).exists():
+            read_start(run)  # it may be another program's
+        else:
+            for name in _WRITTEN:
                 if (run / name).exists():
                     raise InputError(f"{run} is no run, and its {name} would be lost; use another")
         lock = FileLock(run / ".lock")
@@ -107,6 +123,9 @@ def admit(run: Path, start: Start, nodes: Sequence[Node]) -> None:
 
 def write_results(run: Path, findings: Findings, source: Source, date: str) -> None:
     """The rule files go first, so that knobs.json never names one that is not there."""
+    stale = {RULE_FILE}
+    with suppress(InputError):
+        stale |= {name for bundle in read_knobs(run).bundles for name in bundle.files}
     written: dict[str, str] = {}
     findings.bundles = [_with_own_files(bundle, written) for bundle in findings.bundles]
     for name, text in written.items():
@@ -124,9 +143,8 @@ def write_results(run: Path, findings: Findings, source: Source, date: str) -> N
         ),
     )
     write_atomic(run / "findings.json", findings.model_dump_json(exclude_defaults=True))
-    for stale in run.glob("rccl-tuner*.csv"):
-        if stale.name not in written:
-            stale.unlink()
+    for name in stale - written.keys():
+        (run / name).unlink(missing_ok=True)
 
 
 def _with_own_files(bundle: Bundle, written: dict[str, str]) -> Bundle:

@@ -10,8 +10,8 @@ from pathlib import Path
 from commtune.cluster.connect import Target, open_nodes
 from commtune.cluster.node import NodeFailure
 from commtune.errors import CommtuneError, InputError
-from commtune.files import write_json
-from commtune.results.bundle import read_knobs
+from commtune.files import read_json, write_json
+from commtune.results.bundle import parse_as, read_knobs
 from commtune.results.findings import Findings
 from commtune.results.journal import Record
 from commtune.results.report import write_report
@@ -181,9 +181,13 @@ def _summarise(
 
 def _write(folder: Path, ending: Ending) -> None:
     """A resume that ends early takes nothing away from the results of an earlier attempt."""
-    summary = ending.summary
+    summary, path = ending.summary, folder / "summary.json"
+    if summary.status != "complete" and path.exists():
+        before = parse_as(Summary, read_json(path), path)
+        if before.status == "complete" and before.launches == summary.launches:
+            return
     decided = ending.findings.scopes or summary.status == "complete"
     if decided or not ((folder / "findings.json").exists() and read_knobs(folder).scopes):
         rundir.write_results(folder, ending.findings, summary.source, summary.date)
-    write_json(folder / "summary.json", summary.model_dump())
+    write_json(path, summary.model_dump())
     write_report(folder)

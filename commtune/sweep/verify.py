@@ -2,10 +2,9 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from commtune.cluster.connect import Target, in_parallel
 from commtune.cluster.node import Node, NodeFailure
@@ -13,11 +12,14 @@ from commtune.config.settings import Layer, build, set_layer
 from commtune.errors import InputError
 from commtune.files import read_json, read_text, writing
 from commtune.node.facts import differences
-from commtune.results.bundle import Bundle, read_verdicts
+from commtune.results.bundle import Bundle, parse_as, read_verdicts
+from commtune.results.summary import Summary
 from commtune.search.compare import Comparison, Times, combine, confirm
 from commtune.secrets import HIDDEN
 from commtune.simulate.machine import RECORDING
+from commtune.sweep.benchmark import LIBRARY_LABELS, BenchmarkSettings
 from commtune.sweep.budget import OutOfTime
+from commtune.sweep.find_benchmark import find_benchmark
 from commtune.sweep.kinds import Recheck, kind_named
 from commtune.sweep.order import Order
 from commtune.sweep.rundir import Start, read_start
@@ -70,7 +72,8 @@ def verify(
     start, knobs = read_start(run), read_verdicts(run)
     bundles = [knobs.bundle(id) for id in ids] or knobs.bundles
     order = _order(run, start, assignments, ray)
-    provenance = read_json(run / "summary.json").get("provenance", {})
+    provenance = parse_as(Summary, read_json(run / "summary.json"), run / "summary.json").provenance
+    benchmarked = any(LIBRARY_LABELS & recorded.keys() for recorded in provenance.values())
     with writing(run):
         (run / "verify").mkdir(exist_ok=True)
         stamp = now()[:19].replace(":", "")
@@ -81,6 +84,8 @@ def verify(
             node = nodes[0]
             try:
                 checks = [_check(session, order, nodes, bundle) for bundle in _for(node, bundles)]
+                if not bundles and benchmarked and isinstance(order.settings, BenchmarkSettings):
+                    _load_library(session, node, order.settings)
             except (NodeFailure, OutOfTime) as error:
                 return NodeReport(node.name, problem=getattr(error, "reason", str(error)))
             foreign = "no bundle was made for this GPU" if bundles and not checks else ""
@@ -104,6 +109,8 @@ def verify(
 def _order(run: Path, start: Start, assignments: Sequence[str], ray: str | None) -> Order:
     kind = kind_named(start.settings["kind"])
     settings = build(kind.Settings, [Layer(str(run), start.settings), set_layer(assignments)])
+    if settings.kind != start.settings["kind"]:
+        raise InputError("--set cannot change the kind of sweep")
     for key, value in settings:
         if HIDDEN in str(value):
             raise InputError(f"{run} does not store the secret in {key}; give it with --set {key}=")
@@ -117,7 +124,17 @@ def _for(node: Node, bundles: Sequence[Bundle]) -> list[Bundle]:
     return [b for b in bundles if b.applies_to.get("gpu", node.facts.gpu) == node.facts.gpu]
 
 
-def _changes(session: Session, node: Node, start: Start, provenance: Any) -> list[str]:
+def _load_library(session: Session, node: Node, settings: BenchmarkSettings) -> None:
+    """Only a launch shows which RCCL is loaded, such as a new one in torch's wheel."""
+    benchmark = find_benchmark(session, node, settings)
+    collective = next(iter(benchmark.binaries), "all_reduce")
+    ranks = min(2, node.gpu_count)
+    session.measure(node, benchmark.request("verify/library", [node], collective, ranks, [4096]))
+
+
+def _changes(
+    session: Session, node: Node, start: Start, provenance: Mapping[str, Mapping[str, str]]
+) -> list[str]:
     """Against the node of the same name, or else the most similar one."""
 
     def against(name: str) -> list[str]:

@@ -148,3 +148,18 @@ def test_any_value_is_accepted_or_refused_with_a_message(key, value):
 def test_any_yaml_is_plain_data_or_refused(text):
     with contextlib.suppress(InputError):
         assert json.dumps(parse_yaml(text, "file"))
+
+
+@pytest.mark.parametrize("key", ["python", "rccl_tests", "mpirun", "tuner"])
+def test_a_path_still_leads_to_its_file_from_a_scratch_folder(read, key, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/me")
+    assert getattr(read(f"{key}: ./build/x"), key) == str(tmp_path / "build/x")
+    assert getattr(read(f"{key}: ~/x"), key) == "/home/me/x"
+    assert getattr(read(f"{key}: x"), key) == (str(tmp_path / "x") if key == "rccl_tests" else "x")
+    with pytest.raises(InputError, match=f"{key}: with a prefix"):
+        read(f"{key}: build/x", "prefix=docker exec serving")
+
+
+def test_the_tuner_is_chosen_in_any_letter_case(read):
+    assert (read("tuner: None").tuner, read("tuner: libMine.so").tuner) == ("none", "libMine.so")

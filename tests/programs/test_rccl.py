@@ -138,3 +138,20 @@ def test_joining_and_writing_rules_changes_no_size(steps):
         return [rule.channels for rule in some if rule.matches("all_reduce", size, 1, 8)]
 
     assert all(channels_at(rules, size) == channels_at(written, size) for size in range(low + 1))
+
+
+def test_a_comment_after_an_installed_rule_does_not_lose_it():
+    assert parse_rules("allreduce,0,9,ring,ll,4,1,8  # small\n") == [
+        Rule("allreduce", 0, 9, "ring", "ll", 4, 1, 8)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("printed", "counts"), [(1048576, True), (1048592, True), (1048544, False)]
+)
+def test_a_share_may_be_rounded_as_any_generation_rounds_it(printed, counts):
+    """Newer builds round each rank's share down to 16 bytes, and older ones to 4 elements."""
+    table = TABLE.replace("all_reduce", "all_gather").replace(" 1048576  524288", f" {printed} 4")
+    table = table.replace("52.43 52.43", "52.43 26.21")
+    _, problem = perf.read(Output(0, table), "all_gather", 2, "bf16", [1048592])
+    assert problem == ("" if counts else "no time for 1 of the sizes")

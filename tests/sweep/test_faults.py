@@ -124,12 +124,30 @@ def test_one_sweep_to_a_run_directory_and_one_to_a_node(sweep, run, lock, messag
     assert not journal_of(run)
 
 
-def test_a_folder_of_other_results_is_left_alone(sweep, run):
+@pytest.mark.parametrize("name", ["knobs.json", "rccl-tuner.csv", "samples.csv", "run.json"])
+def test_a_folder_of_other_results_is_left_alone(sweep, run, name):
     run.mkdir()
-    (run / "knobs.json").write_text("the playbook")
-    with pytest.raises(InputError, match="would be lost"):
+    (run / name).write_text('{"mine": 1}')
+    with pytest.raises(InputError, match=name):
         sweep()
-    assert (run / "knobs.json").read_text() == "the playbook"
+    assert (run / name).read_text() == '{"mine": 1}'
+
+
+def test_a_resume_that_ends_early_takes_nothing_away(sweep, run):
+    whole = sweep(knobs="NCCL_BUFFSIZE", groups=False)
+    (run / "rccl-tuner-backup.csv").write_text("mine")
+    assert sweep(knobs="NCCL_BUFFSIZE", groups=False, time_limit="1s") == whole
+    sweep(knobs="NCCL_BUFFSIZE", groups=False)
+    assert (run / "rccl-tuner-backup.csv").read_text() == "mine"
+
+
+def test_a_resume_that_finds_another_program_uses_none_of_the_old_times(sweep, run):
+    sweep(simulated={"rccl_tests": False})
+    before = journal_of(run)
+    [bundle] = sweep().knobs.bundles
+    assert "rccl-tests" in bundle.evidence[0].record
+    again = journal_of(run)[len(before) :]
+    assert again[0]["key"].endswith("default/first") and len(again) > 8
 
 
 def test_resuming_repeats_nothing_and_survives_a_torn_line(sweep, run):
@@ -162,6 +180,9 @@ def test_old_and_new_samples_never_mix(sweep, run):
     library.write_text("rebuilt")
     with pytest.raises(InputError, match=r"librccl\.so\.1 was absent"):
         sweep()
+    library.unlink()
+    with pytest.raises(InputError, match=r"rccl_tuner_gfx942\.csv was absent"):
+        sweep(simulated={"amd_table": True})
     assert journal_of(run) == before and api.open_run(run).knobs.bundles
 
 

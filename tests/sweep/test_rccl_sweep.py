@@ -79,6 +79,10 @@ def test_noise_alone_keeps_the_defaults(commtune, tmp_path):
     assert json.loads((tmp_path / "run/knobs.json").read_text())["bundles"] == []
     assert not (tmp_path / "run/rccl-tuner.csv").exists()
 
+    assert verify(tmp_path / "run").nodes[0].holds
+    [upgraded] = verify(tmp_path / "run", ["simulated.rocm=7.14"]).nodes  # no file shows it
+    assert not upgraded.holds and "RCCL was 2.28.3" in " ".join(upgraded.changes)
+
 
 def test_a_container_supplies_the_baseline_and_receives_the_rules(
     sweep, container, family, monkeypatch

@@ -120,9 +120,10 @@ def recheck(
     benchmark = find_benchmark(session, nodes[0], settings, nodes=settings.nodes)
     bench = NodeBench(session, nodes, settings, benchmark)
     tuned = Arm(_variables(bundle, plugin=True), next(iter(bundle.files.values()), None))
-    sizes = settings.watched_sizes
 
     def of_case(case: Case, won: Mapping[int, Win]) -> Recheck:
+        sizes = sorted({*settings.watched_sizes, *won})
+
         def measure(arm: str, index: int) -> Mapping[int, float] | None:
             trial = bench.measure(
                 case, f"verify/{arm}/{index}", tuned if arm == "tuned" else DEFAULT, sizes

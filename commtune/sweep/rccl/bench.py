@@ -44,15 +44,17 @@ class NodeBench:
         self._node = nodes[0]
         self._files: dict[str, str] = {}
         # Sweeps of other sizes or types in the same run, as in new-node, have other samples.
-        self._scope = digest([settings.watched_sizes, settings.dtype, settings.nodes])[:4]
+        # So has a resume that finds another program.
+        scope = [settings.watched_sizes, settings.dtype, settings.nodes, benchmark.method]
+        self._scope = digest(scope)[:4]
 
     @property
     def versions(self) -> Mapping[str, str]:
-        found = {"rocm": self._node.facts.rocm}
-        prefix = "" if self._benchmark.binaries else "torch's "
-        for label, text in self._session.software(self._node).items():
-            if label in (f"{prefix}RCCL", f"{prefix}NCCL", "ROCm"):
-                found[label.removeprefix(prefix).lower()] = re.split(r"[^\d.]", text)[0]
+        loaded = self._benchmark.versions(self._session.software(self._node))
+        found = {
+            name: re.split(r"[^\d.]", text)[0].strip(".")
+            for name, text in {"rocm": self._node.facts.rocm, **loaded}.items()
+        }
         if self._node.facts.baseline.get("RCCL_MSCCLPP_ENABLE") != "0":
             found["mscclpp"] = "on"
         return found

@@ -168,10 +168,6 @@ class Presenter:
         members = {RULE_VARIABLE: RULE_FILE} if arm.rules else {}
         members |= {name: value for name, value in arm.env.items() if value is not None}
         knobs = [{**catalog(), **self.settings.knobs}[name] for name in outcome.variables]
-        software = self.session.software(self.node)
-        library = {
-            label[-4:].lower(): text for label, text in software.items() if label[-3:] == "CCL"
-        }
         inherited = {n: v for n, v in facts.baseline.items() if n in catalog() and n not in arm.env}
         checked = [
             f"Also checked for slowdowns and wrong values: {', '.join(map(str, outcome.checked))}."
@@ -191,8 +187,8 @@ class Presenter:
             applies_to={
                 **{"gpu": facts.gpu, "gfx": facts.gfx, "dtype": self.settings.dtype},
                 **({"tp": self.settings.ranks[0]} if len(self.settings.ranks) == 1 else {}),
-                **({"rocm": software.get("ROCm", facts.rocm)} if facts.rocm else {}),
-                **library,
+                **({"rocm": facts.rocm} if facts.rocm else {}),
+                **self.benchmark.versions(self.session.software(self.node)),
             },
             depends_on={**inherited, **required_variables(self.node)},
             notes=[*self.benchmark.notes, *checked[: len(outcome.checked)]],

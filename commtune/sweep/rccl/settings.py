@@ -11,6 +11,7 @@ from commtune.config.fields import (
     DISTINCT,
     LISTED,
     Count,
+    NodeFile,
     Ranks,
     Size,
     Variables,
@@ -58,6 +59,10 @@ def _request(text: str) -> str:
     return f"{choose(match[1], ALGORITHMS)}/{choose(match[2], PROTOCOLS)}{match[3] or ''}"
 
 
+def _tuner(text: str) -> str:
+    return text.lower() if text.lower() in ("auto", "none") else text
+
+
 Collective = Annotated[str, one_of(*COLLECTIVES, **{file_name_of(c): c for c in COLLECTIVES})]
 Channels = Annotated[Count, Field(ge=1, le=512)]
 
@@ -83,7 +88,7 @@ class Settings(BenchmarkSettings):
     """What a rule may ask for: `ring/ll` with each of `channels`, or exactly `ring/ll/32`."""
     channels: Annotated[list[Channels], LISTED, DISTINCT] = []
     """Channel counts. Those above what RCCL has built are found to run alike, and are skipped."""
-    tuner: str = "auto"
+    tuner: Annotated[NodeFile, AfterValidator(_tuner)] = "auto"
     """`auto` for RCCL's own, `none` for variables only, or the path of a tuner plugin."""
     knobs: KnobSpace = {}
     """Variables to search. Those that this RCCL does not read are left out."""
@@ -111,7 +116,7 @@ class Settings(BenchmarkSettings):
 
     @property
     def plugin(self) -> str | None:
-        return None if self.tuner.lower() in ("auto", "none") else self.tuner
+        return None if self.tuner in ("auto", "none") else self.tuner
 
     @property
     def uses_graph(self) -> bool:
