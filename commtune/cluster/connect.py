@@ -16,6 +16,7 @@ from commtune.cluster.worker import SETTLE_S, Worker
 from commtune.config.settings import Settings
 from commtune.errors import RunError
 from commtune.node.shell import Access
+from commtune.node.visible import CUDA, HIP, ROCR
 from commtune.simulate.install import Simulation
 
 Item = TypeVar("Item")
@@ -77,7 +78,9 @@ def open_nodes(
             lock_path, simulation = settings.lock, None
             if target.gpu is not None:
                 root = folder.absolute() / "simulated" / str(index)
-                access, lock_path = dataclasses.replace(access, root=str(root)), f"{root}.lock"
+                env = {ROCR: None, HIP: None, CUDA: None, **settings.env}  # they name real GPUs
+                access = dataclasses.replace(access, root=str(root), env=env)
+                lock_path = f"{root}.lock"
                 simulation = Simulation(
                     target.gpu, index, seed, settings.simulated, target.recording
                 )

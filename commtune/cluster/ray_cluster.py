@@ -7,7 +7,7 @@ import secrets
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +18,16 @@ from commtune.cluster.worker import Worker
 from commtune.errors import CommtuneError, RunError
 from commtune.files import writing
 from commtune.node import agent
-from commtune.node.launch import IDLE, Command
+from commtune.node.launch import IDLE, Command, Env
 from commtune.node.shell import Access, Shell
+from commtune.node.visible import ROCR
 
 # The engines' communicators need every GPU visible, as the node's owner left them.
 KEEP_DEVICES = {
     f"RAY_EXPERIMENTAL_NOSET_{name}_VISIBLE_DEVICES": "1" for name in ("HIP", "ROCR", "CUDA")
 }
+# On an AMD node Ray refuses to load with ROCR's filter alone, as Slurm sets it.
+_DRIVER: Env = {"RAY_USAGE_STATS_ENABLED": "0", ROCR: None}
 PLACEMENT_S = 180
 
 
@@ -71,7 +74,7 @@ def private_ray() -> Iterator[None]:
     options = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": 256 << 20}
     try:
         with (
-            _environment(env),
+            _environment({**_DRIVER, **env}),
             _connected("local", include_dashboard=False, _temp_dir=str(home), **options),
         ):
             yield
@@ -83,7 +86,7 @@ def private_ray() -> Iterator[None]:
 @contextmanager
 def joined_ray(address: str, *, need_gpus: bool) -> Iterator[list[Place]]:
     """The cluster's GPU nodes; or, for stand-ins on a cluster with none, all its nodes."""
-    with _environment({"RAY_USAGE_STATS_ENABLED": "0"}), _connected(address) as ray:
+    with _environment(_DRIVER), _connected(address) as ray:
         alive = [node for node in ray.nodes() if node["Alive"]]
         nodes = [node for node in alive if node["Resources"].get("GPU")]
         if not nodes and need_gpus:
@@ -153,14 +156,18 @@ def _connected(address: str, **options: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def _environment(values: Env) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _set_environment(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _set_environment(before)
+
+
+def _set_environment(values: Env) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,11 +1,12 @@
 """What every sweep file has in common, and how a file and `--set` become settings."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from commtune.config.catalog import catalog
 from commtune.config.fields import NodeFile, Seconds, Section, Variables, Words, choose
@@ -22,7 +23,7 @@ class Settings(Section):
     """The built-in sweep to start from. Each key of this file replaces that one's."""
     prefix: Words = []
     """A command that every program is run through, such as `docker exec NAME`."""
-    python: NodeFile = "python3"
+    python: NodeFile = Field(default="python3", min_length=1)
     """The serving image's Python, which runs the probes."""
     env: Variables = {}
     """Variables that are part of the baseline, on top of the node's own. `unset` removes one."""
@@ -30,7 +31,7 @@ class Settings(Section):
     """How long one launch may take before it counts as hung."""
     busy_wait: Seconds = 60.0
     """How long to wait for another job that arrives on the GPUs to leave."""
-    lock: str = "/dev/shm/commtune.lock"
+    lock: str = Field(default="/dev/shm/commtune.lock", min_length=1)
     """The node's lock. Sweeps that share GPUs must see the same file."""
     simulated: Simulated = Simulated()
     """What `--simulate` models."""
@@ -68,7 +69,7 @@ def built_in_names() -> list[str]:
 def file_layer(sweep: str) -> Layer:
     """The built-in sweep of this name, or else the user's file."""
     path = BUILT_IN / f"{sweep}.yaml" if sweep in built_in_names() else Path(sweep)
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
         raise InputError(f"no sweep or file {sweep}; {nearest(sweep, built_in_names())}")
     values = read_yaml(path)
     if not isinstance(values, dict):

@@ -68,6 +68,8 @@ def _check_limits(text: str) -> None:
                 raise ValueError(f"tags such as {event.tag} are not supported")
             if isinstance(event, yaml.CollectionStartEvent):
                 open_collections.append((event.anchor, values))
+            elif "\0" in event.value:
+                raise ValueError("a value holds a NUL character, which no program can be given")
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()

@@ -28,16 +28,21 @@ def find_benchmark(
     ).programs
     binaries = {collective: path for collective, name in names.items() if (path := found[name])}
     first = next(iter(binaries.values()), None)
+    if settings.rccl_tests and not first:
+        raise NodeFailure(node.name, f"rccl_tests: {settings.rccl_tests} has no all_reduce_perf")
     tools = toolchain.read(node.ask_once(toolchain.command(settings.python, first)))
     launcher = _launcher(node, settings, found.get) if tools.mpi is not False else None
-    as_served = first and launcher and tools.same_library is not False
-    auto_torch = settings.program == "auto" and not as_served and tools.torch_library and nodes == 1
+    as_wanted = (
+        first and (launcher or settings.launcher == "none") and tools.same_library is not False
+    )
+    auto_torch = settings.program == "auto" and not as_wanted and tools.torch_library and nodes == 1
     if settings.program == "torch" or auto_torch:
         if nodes > 1:
             raise NodeFailure(node.name, "across nodes, the program must be rccl-tests")
         return Benchmark(settings, {}, {}, None)
     if not first:
-        raise NodeFailure(node.name, f"found neither rccl-tests nor torch. {perf.HOW_TO_GET}")
+        missing = "no rccl-tests" if tools.torch_library else "neither rccl-tests nor torch"
+        raise NodeFailure(node.name, f"found {missing}. {perf.HOW_TO_GET}")
     usage = node.ask_once(Command((first, "--help"), deadline_s=60))
     options = perf.read_help(usage.text)
     if "minbytes" not in options:

@@ -24,7 +24,7 @@ from commtune.results.bundle import (
     write_knobs,
 )
 from commtune.results.findings import Findings
-from commtune.results.journal import JOURNAL
+from commtune.results.journal import JOURNAL, Journal
 from commtune.results.samples import SAMPLES
 from commtune.secrets import hide_in
 from commtune.sweep.benchmark import RULE_FILE
@@ -103,7 +103,8 @@ def begin(run: Path, order: Order, seed: int | None, earlier: Path | None) -> St
         start.nodes = before.nodes
         # A key that a later release adds has its default, which is how the run was made.
         known = {key: settings[key] for key in settings if key in before.settings}
-        if changes := differences(_terms(before, before.settings), _terms(start, known)):
+        changes = differences(_terms(before, before.settings), _terms(start, known))
+        if changes and _has_answers(run):
             raise InputError(f"in {run}, {changes[0][:300]}. {_START_ANEW.format(run)}")
     write_json(run / START, start.model_dump())
     return start
@@ -115,10 +116,18 @@ def admit(run: Path, start: Start, nodes: Sequence[Node]) -> None:
     for node in nodes:
         identity = node.facts.identity
         if known and identity not in known.values():
+            if not _has_answers(run):
+                known = {}
+                break
             change = differences(known.get(node.name) or next(iter(known.values())), identity)[0]
             raise InputError(f"on {node.name}, {change}. {_START_ANEW.format(run)}")
     start.nodes = known | {node.name: node.facts.identity for node in nodes}
     write_json(run / START, start.model_dump())
+
+
+def _has_answers(run: Path) -> bool:
+    """A run whose default only failed has nothing to mix, and its cure is often a new setting."""
+    return bool(Journal(run).answers())
 
 
 def write_results(run: Path, findings: Findings, source: Source, date: str) -> None:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from commtune import api
+from commtune.cluster import ray_cluster
 from commtune.cluster.ray_cluster import private_environment
 from tests.support import SMALL, eventually, journal_of, sets, summary_of, without_network
 
@@ -43,6 +44,17 @@ def sweep_command(run, *options, **settings):
         *sets({**SMALL, **settings}),
     ]
     return [sys.executable, "-m", "commtune", *words]
+
+
+def test_ray_is_loaded_without_the_filter_that_it_refuses_on_amd_nodes(monkeypatch):
+    def load(address):
+        raise ImportError(os.environ.get("ROCR_VISIBLE_DEVICES", "no filter"))
+
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(ray_cluster, "_connected", load)
+    with pytest.raises(ImportError, match="no filter"), ray_cluster.joined_ray("", need_gpus=True):
+        pass
+    assert os.environ["ROCR_VISIBLE_DEVICES"] == "0,1"
 
 
 def test_a_cluster_shares_the_search_and_outlives_a_node(tmp_path, family):

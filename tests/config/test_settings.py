@@ -71,6 +71,8 @@ def test_yaml_traps_stay_text_and_integers_reach_rccl_as_decimals(read):
         ("knobs: {'A;rm': {values: [1]}}", "not the name of a variable"),
         ("simulated: {nose: 0}", r"simulated: unknown key nose; did you mean noise\?"),
         ("kind: rcl", r"mine.yaml: kind: .*did you mean rccl\?"),
+        ("lock: ''", "lock: .*at least 1"),
+        ('prefix: ["a\\0"]', "NUL character"),
         ("ranks: 3", "ranks: '3' is not valid"),
         ("sizes: 1M..4K", "smallest first"),
         ("candidates: [ring/lll]", r"did you mean ll\?"),

@@ -77,6 +77,13 @@ def test_a_hang_is_ended_and_the_mended_node_resumes(sweep, family):
     assert sweep().knobs.bundles
 
 
+def test_a_default_that_only_failed_may_be_cured_by_a_setting(sweep):
+    fault = {"kind": "crash", "only": "HSA_ENABLE_IPC_MODE_LEGACY=1"}
+    with pytest.raises(RunError, match="default settings fail"):
+        sweep(fault, env={"HSA_ENABLE_IPC_MODE_LEGACY": "1"})
+    assert sweep(fault, env={"HSA_ENABLE_IPC_MODE_LEGACY": "0"}).knobs.bundles
+
+
 @pytest.mark.parametrize("kind", ["wrong", "crash"])
 def test_a_candidate_that_fails_is_never_exported_however_fast(sweep, kind):
     fastest = parse_rules(sweep().knobs.bundles[0].files["rccl-tuner.csv"])[0]

@@ -9,6 +9,8 @@ import pytest
 
 from commtune import api
 from commtune.programs.tuner_file import parse_rules
+from commtune.sweep.order import read_order
+from commtune.sweep.runner import plan
 from commtune.sweep.verify import verify
 from tests.support import SMALL, journal_of, sets, summary_of
 
@@ -137,6 +139,20 @@ def test_a_dry_run_prints_real_commands_and_writes_nothing(commtune, tmp_path):
         command[command.index("-np") + 1] == "4" and command[command.index("-d") + 1] == "bfloat16"
     )
     assert "Estimate:" in done.stdout and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("setting", "planned"),
+    [("launcher=none", "'-g', '8'"), ("rccl_tests=/typo", "/typo has no all_reduce_perf")],
+)
+def test_torch_does_not_stand_in_for_what_was_asked_by_name(setting, planned):
+    assert planned in str(plan(read_order("rccl", [setting], simulate="mi300x")))
+
+
+def test_a_simulated_node_has_all_its_gpus_whatever_this_machine_shows(sweep, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    run = sweep(ranks=4, sizes="16K", tuner="none", trials=0)
+    assert run.summary.provenance["simulated-0"]["GPUs"] == "8"
 
 
 def test_no_secret_reaches_the_run_directory_or_the_terminal(commtune, tmp_path, monkeypatch):
