@@ -1,6 +1,6 @@
 # How vLLM, SGLang and AITER (with ATOM) route a tensor-parallel all-reduce on gfx942 and gfx950.
-# commtune/engines/rules.py describes each key. checks/engines.py runs the engines' own code
-# against this file.
+# commtune/engines/rules.py describes each key. checks/engines/run.py runs the engines' own
+# code against this file.
 
 engines:
   vllm:

@@ -21,6 +21,7 @@ MAX_FILES = 16
 _MODULES = re.compile(r"(vllm)\.entrypoints\.[\w.]*(?:server|main)|(sglang)\.launch_server")
 _ATOM = re.compile(r"atom\.entrypoints\.[\w.]*server")
 _SETTERS = ("export", "declare", "readonly", "local", "ENV", "set")
+_COMMUNICATION = ("NCCL_", "RCCL_", "GPU_MAX_HW_QUEUES", "MORI_", "SGLANG_MORI_", "VLLM_MORI")
 _PRINTERS = ("echo", "printf", "printenv", "grep", "[", "[[", "test")
 _DOCKER_VARIABLE = re.compile(r"-e|-e=?[A-Z_]+=.*|--env(-file)?(=.*)?", re.DOTALL)
 _FILLERS = ("$", "-", "then", "do", "else", "{", "(")
@@ -61,11 +62,12 @@ class Pasted:
         self._unexported: set[str] = set()
         self._on_host: set[str] = set()  # set before the docker command, and not passed to it
         self._understood = False
+        self._server_started = False  # by an earlier statement of the text being read
 
     def read(self, source: Source) -> None:
         served, folder = bool(self.argv), self.folder
         self.folder = source.folder
-        self._understood = False
+        self._understood = self._server_started = False
         self._read(source.text, source.origin, 0)
         if not self._understood:
             nothing = f"{source.origin}: found no NAME=VALUE and no serve command"
@@ -76,7 +78,9 @@ class Pasted:
             self.folder = folder
 
     def _read(self, text: str, origin: str, depth: int) -> None:
+        served = bool(self.argv)
         for statement in statements(text, origin):
+            self._server_started |= bool(self.argv) and not served
             try:
                 self._open_blocks += statement.guarded
                 self._statement(self.expander.statement(statement.words), depth)
@@ -101,6 +105,8 @@ class Pasted:
                 self._include(words[1], depth, needed=False)
         elif first in _SETTERS:
             self._exports |= first == "export"
+            if first == "ENV" and len(words) == 3 and "=" not in words[1]:
+                words = [first, f"{words[1]}={words[2]}"]  # Docker's older form
             self._variables(words)
             self._unexported -= set(words)
         elif all(ASSIGNMENT.fullmatch(word) for word in words):
@@ -122,6 +128,8 @@ class Pasted:
                 self._set(match[1], match[2])
             elif word in variables() and following.startswith("="):
                 raise InputError(f"write {word}=VALUE, with no spaces around the =")
+            elif word in variables() and word not in self.env and words[0] in _SETTERS:
+                raise InputError(f"write {word}=VALUE; this line gives it no value")
 
     def _command(self, words: list[str], depth: int) -> None:
         """Variables before a command count only when it starts the server."""
@@ -220,6 +228,7 @@ class Pasted:
     def _set(self, name: str, value: str) -> None:
         if name in variables():
             self._check_unconditional(name)
+        self._check_in_time(name, value)
         self._understood = True
         self.env[name] = value
         for names in (self.unset, self._unexported, self._on_host):
@@ -228,9 +237,18 @@ class Pasted:
     def _unset(self, name: str) -> None:
         if name in variables():
             self._check_unconditional(name)
+        self._check_in_time(name, None)
         self.env.pop(name, None)
         self.unset.add(name)
         self._understood = True
+
+    def _check_in_time(self, name: str, value: str | None) -> None:
+        matters = name in variables() or name.startswith(_COMMUNICATION)
+        if self._server_started and matters and value != self.env.get(name):
+            raise InputError(
+                f"{name} changes after the serve command, which would not see it; "
+                "move this line above that one, or remove it"
+            )
 
     def _check_unconditional(self, what: str) -> None:
         if self._open_blocks > 0:

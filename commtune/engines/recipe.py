@@ -86,6 +86,16 @@ class Recipe:
         unset = [word for name in self.unset for word in ("-u", name)]
         return ["env", *unset, *map("=".join, self.env.items()), *self.argv] if self.argv else []
 
+    @property
+    def withheld(self) -> list[str]:
+        """The names of the variables that the recipe sets and `env` leaves out."""
+        return sorted(self._private.env.keys() - self.env.keys())
+
+    @property
+    def unresolved(self) -> list[str]:
+        """The words of the command that only a shell could fill in, such as `$MODEL`."""
+        return [word for word in self.argv if word in self._private.unknown]
+
     def merged(self, flags: Flags) -> list[str]:
         """`argv` with a bundle's flags."""
         return self._hide_words(self._merged(flags))

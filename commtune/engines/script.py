@@ -28,6 +28,7 @@ _REFERENCE = re.compile(
     r"\\([$`\"\\\n])|\$(\w+)|\$\{(\w+)(?:(:?)[-=]([^}]{0,400}))?\}|\$[({@*]|`", re.ASCII
 )
 _CURLY_QUOTES = re.compile("([\\w.-]+=)?[\u2018\u2019\u201c\u201d]")
+_LONG_DASH = re.compile("[\u2010-\u2015\u2212]+-?[A-Za-z]|-[\u2010-\u2015\u2212]")
 _TESTS = ("[", "[[", "test")
 _ARRAY = re.compile(r'"?\$\{(\w+)\[@\]\}"?')
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
@@ -47,7 +48,7 @@ def statements(text: str, origin: str) -> Iterator[Statement]:
     words: list[str] = []
     line = first = 1
     redirected = guarded = in_array = False
-    for token in _TOKEN.finditer(re.sub(r"\r\n?", "\n", text) + "\n"):
+    for token in _TOKEN.finditer(_without_prompts(re.sub(r"\r\n?", "\n", text)) + "\n"):
         if token.lastgroup == "broken":
             raise InputError(f"{origin}, line {line}: a quote or a backslash is never closed")
         if token.lastgroup in ("word", "array"):
@@ -68,6 +69,12 @@ def statements(text: str, origin: str) -> Iterator[Statement]:
         raise InputError(f"{origin}, line {first}: a bracket is never closed")
     if words:
         yield Statement(first, tuple(words), guarded)
+
+
+def _without_prompts(text: str) -> str:
+    """A terminal starts a continued line with `> `, which would read as a redirection."""
+    from_terminal = re.search(r"^(?!#)\S*[$#] ", text, re.MULTILINE)
+    return re.sub(r"(?<=\\\n)> " + ("" if from_terminal else "(?=[ \t]*-)"), " ", text)
 
 
 class Expander:
@@ -98,6 +105,8 @@ class Expander:
             return self._arrays[array[1]]
         if _CURLY_QUOTES.match(word):
             raise InputError("a value is in typographic quotes; use straight ones")
+        if _LONG_DASH.match(word):
+            raise InputError("a flag starts with a typographic dash; write plain ones, as in --tp")
         self._missed = False
         text = "".join(self._piece(piece) for piece in _PIECE.finditer(word))
         if self._missed:

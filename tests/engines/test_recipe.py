@@ -30,6 +30,9 @@ def parse(text, **environ):
         f"sudo docker run -it --rm --label NCCL_X=1 -e{QR}=INT4 --env NCCL_DEBUG=WARN image bash",
         f"docker run --ipc=host \\  # shared\n -e '{QR}=INT4' \\\n -e NCCL_DEBUG=WARN \\",
         f"ENV {QR}=INT4 \\\n    NCCL_DEBUG=WARN",
+        f"ENV {QR} INT4\nENV NCCL_DEBUG WARN",
+        f"$ env \\\n> {QR}=INT4 \\\n> NCCL_DEBUG=WARN \\\n> vllm serve m",
+        f"{QR}=INT4 NCCL_DEBUG=WARN\nvllm serve m &\nexport {QR}=INT4 PORT=1",
         f"environment:\n  - {QR}=INT4\n  - NCCL_DEBUG=WARN",
         f"R=${{R:-INT4}}\nexport {QR}=$R NCCL_DEBUG=WARN NCCL_ALGO=Tree\nunset NCCL_ALGO",
         f"NCCL_ALGO=Tree ./other\nnohup env {QR}=INT4 NCCL_DEBUG=WARN vllm serve m > log 2>&1 &",
@@ -47,6 +50,8 @@ def test_variables_as_people_paste_them(text):
         ("TP=4\nARGS='-tp 2'\n/opt/bin/vllm serve org/m $ARGS --tensor_parallel_size=$TP", "vllm"),
         ('ARGS=(\n  --tensor-parallel 4  # GPUs\n)\nvllm serve org/m "${ARGS[@]}"', "vllm"),
         ("python3 -u -m vllm.entrypoints.openai.api_server --model org/m -tp 4 | tee log", "vllm"),
+        ("vllm serve org/m \\\n> -tp 4", "vllm"),
+        ("## Serve\nvllm serve -tp 4 --model org/m \\\n> log", "vllm"),
         ("docker run --rm vllm/vllm-openai-rocm:v1 org/m -tp 4", "vllm"),
         ("docker run --entrypoint bash i -lc 'cd /x && vllm serve org/m -tp 4'", "vllm"),
         ("docker exec -d box python -m sglang.launch_server --model-path org/m --tp 4", "sglang"),
@@ -69,6 +74,11 @@ def test_the_serve_command(text, engine):
         (f"A=1\n{QR}=INT4 please", "line 2: write"),
         (f"A=1\n- name: {QR}\n  value: INT4", "line 2: write"),
         (f"{QR}=\u201cINT4\u201d", "typographic"),
+        ("vllm serve m \u2014tensor-parallel-size 4", "typographic dash"),
+        ("vllm serve m \u2013tp 4", "typographic dash"),
+        (f"export {QR} INT4\nvllm serve m", "gives it no value"),
+        (f"export {QR}=INT4\nvllm serve m &\nexport {QR}=NONE", "line 3: .* after the serve"),
+        ("export NCCL_ALGO=Tree\nvllm serve m; unset NCCL_ALGO", "after the serve command"),
         (f"{QR}=$LEVEL", "does not set"),
         (f"if [ $A ]; then\n export {QR}=INT4\nfi", "inside a condition"),
         (f"[ $A ] && export {QR}=INT4", "inside a condition"),
@@ -115,6 +125,11 @@ def test_a_short_key_is_hidden_only_where_it_is_the_key():
     )
     assert recipe.args == ("--api-key", "<hidden>", "-tp", "4", "--dbo-token-threshold", "32")
     assert recipe.env == {"NCCL_X": "4"}
+
+
+def test_what_cannot_be_stored_is_named():
+    recipe = parse(f"HF_TOKEN={SECRET} {QR}=INT4 vllm serve $MODEL -tp 4")
+    assert (recipe.withheld, recipe.unresolved) == (["HF_TOKEN"], ["$MODEL"])
 
 
 def test_an_error_shows_no_secret():
