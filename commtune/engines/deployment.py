@@ -43,6 +43,11 @@ class Deployment:
         return f"{rules.engines()[self.engine].title} {self.version}"
 
     @property
+    def framework(self) -> str:
+        """The server, as a playbook names it."""
+        return "atom" if self.engine == "aiter" else self.engine
+
+    @property
     def options(self) -> Options:
         return options(self.args)
 

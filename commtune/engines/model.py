@@ -1,8 +1,11 @@
 """What the all-reduce needs to know about a model."""
 
+# ruff: noqa: PTH110, PTH111, PTH112 (Path's own methods raise on some of what users type)
+
 import os
 import re
 from dataclasses import dataclass
+from os.path import exists, expanduser, isdir
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +59,7 @@ def read_model(source: str | Path, offline: bool = False) -> Model:
     `offline` looks for an id in the local Hugging Face cache only.
     """
     text = str(source).strip()
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (it never raises)
+    path = Path(expanduser(text))
     if shape := re.fullmatch(r"(\d{1,9})\s*[x,]\s*(\d{1,9})", text, re.ASCII | re.IGNORECASE):
         return Model(int(shape[1]), int(shape[2]))
     if (
@@ -65,14 +68,31 @@ def read_model(source: str | Path, offline: bool = False) -> Model:
         or any(len(os.fsencode(p)) > 255 for p in path.parts)
     ):
         raise InputError("a model is a folder, a config.json, a Hugging Face id or HIDDENxLAYERS")
-    if path.is_dir():
-        mistral = not (path / "config.json").exists() and (path / "params.json").exists()
+    if isdir(path):
+        mistral = not exists(path / "config.json") and exists(path / "params.json")
         file = path / ("params.json" if mistral else "config.json")
         return parse_config(read_json(file), path.resolve().name, str(file))
-    if path.exists() or path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
+    if exists(path) or path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
         name = path.resolve().parent.name if path.stem == "config" else path.stem
         return parse_config(read_json(path), name, text)
     return parse_config(read_json(_download(text, offline)), text, text)
+
+
+def recipe_model(source: str) -> Model:
+    """The one that a recipe names, which is often a path inside a container or on another node."""
+    try:
+        return read_model(source)
+    except InputError as error:
+        raise InputError(
+            f"the recipe's model was not read here ({error}); give it with --set model=, "
+            "as a folder, a config.json, a Hugging Face id or HIDDENxLAYERS"
+        ) from None
+
+
+def lasting_name(source: str) -> str:
+    """The same model, as read from any other folder."""
+    path = expanduser(source)
+    return str(Path(path).absolute()) if exists(path) else source
 
 
 def parse_config(config: Any, name: str, origin: str) -> Model:

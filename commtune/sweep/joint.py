@@ -1,7 +1,8 @@
 """`sweep joint`: hardware queues, RCCL's variables and quick-reduce thresholds, searched together.
 
 `tp4-decode` takes the backends' curves as fixed. Here each trial is a launch, because the queues
-and RCCL's variables move those curves. There is an exact search, and then a lossy one.
+and RCCL's variables move those curves. There is an exact search, and then a lossy one. Those
+variables reach every collective, so a winner's are also checked on the others.
 """
 
 import dataclasses
@@ -30,9 +31,9 @@ from commtune.sweep.overlap import OVERLAP_STREAMS, VARIABLES
 from commtune.sweep.process import Metric, Outcome, Setting
 from commtune.sweep.process.bench import OVERALL
 from commtune.sweep.session import Request, Session
-from commtune.sweep.tp4_decode import ARM_S
+from commtune.sweep.tp4_decode import ARM_S, other_collectives
 from commtune.sweep.tp4_decode.bench import Bench, find_bench, planned_bench, rows_of
-from commtune.sweep.tp4_decode.bundles import applies_to, depends_on, frameworks
+from commtune.sweep.tp4_decode.bundles import applies_to, depends_on
 from commtune.sweep.tp4_decode.curves import fault_of, typical_error
 from commtune.sweep.tp4_decode.settings import ServingSettings
 from commtune.sweep.tp4_decode.space import OFF, present_maximum
@@ -136,7 +137,9 @@ class Joint(process.Workload):
             reading = request.read(output)
             return self._scored(reading, judged=bool(setting)) if reading.ok else reading
 
-        return [(nodes[0], dataclasses.replace(request, key=key, read=read))]
+        # A search over fewer knobs must confirm against fresh launches of the default.
+        asked = {**request.asked, "knobs": list(self.knobs)}
+        return [(nodes[0], dataclasses.replace(request, key=key, read=read, asked=asked))]
 
     def _metric(self, size: int) -> str:
         return f"all-reduces at {self.bench.workload.name(size)}"
@@ -147,7 +150,8 @@ class Joint(process.Workload):
         lossy = [row for row in rows if row.ran.lossy]
         error = max((typical_error(row.errors) for row in lossy if row.errors), default=0.0)
         limit = self._settings.max_error
-        problems = [f"on {row.ran}, {why}" for row in rows if (why := fault_of(row))]
+        faults = [f"on {row.ran}, {why}" for row in rows if (why := fault_of(row))]
+        problems = list(faults)
         if bool(lossy) != self.lossy:
             problems.append(f"the engine ran {'a' if lossy else 'no'} lossy kernel")
         if limit is not None and error > limit:
@@ -160,7 +164,8 @@ class Joint(process.Workload):
             name = self._metric(row.tokens * workload.row)
             values[name] = values.get(name, 0) + calls * row.time_us / 1000
         samples = [{"metric": name, "value": value} for name, value in values.items()]
-        details = {"error": min(error, 1e9), "overflows": any(row.overflows for row in rows)}
+        overflows = any(row.overflows for row in rows)
+        details = {"error": min(error, 1e9), "overflows": overflows, "faults": faults[:1]}
         return Reading("ok", "", samples, reading.software, details)
 
     def exported(self, bundle: Bundle, setting: Setting) -> Bundle:
@@ -169,23 +174,21 @@ class Joint(process.Workload):
         first = next((size for size, route in routes.items() if is_lossy(route)), None)
         own = {
             "members": [{"name": n, "value": value} for n, value in changes.env.items() if value],
-            "frameworks": frameworks(self._deployment),
+            "frameworks": [self._deployment.framework],
             "when": f"TP{self._deployment.tp} serving, hidden size {workload.hidden}",
             "numerics": self.lossy,
             "provisional": True,
             "applies_to": applies_to(self.bench, first),
             "depends_on": depends_on(self.bench, changes),
-            "notes": [
-                "Measured on the all-reduce alone. RCCL's variables reach other collectives too."
-            ],
         }
         return Bundle.model_validate(bundle.model_dump() | own)
 
 
 def plan(node: Node, settings: Settings) -> list[Step]:
     bench, steps = planned_bench(node, settings)
-    for workload in _workloads(bench, settings):
-        steps += process.plan(node, workload, settings.trials, ARM_S)
+    for lossy in _searches(bench, settings):
+        steps += process.plan(node, Joint(bench, settings, lossy), settings.trials, ARM_S)
+        steps += other_collectives.plan(bench) if settings.knobs else []
     return steps
 
 
@@ -209,11 +212,10 @@ def _served(node: Node, settings: Settings) -> Bench:
     return bench
 
 
-def _workloads(bench: Bench, settings: Settings) -> list[Joint]:
+def _searches(bench: Bench, settings: Settings) -> list[bool]:
+    """Whether each is lossy."""
     usable = {*settings.regimes} & {*levers(bench.workload.deployment).regimes}
-    return [
-        Joint(bench, settings, lossy) for lossy in (False, True) if usable - {"FP"} or not lossy
-    ]
+    return [False, True] if usable - {"FP"} else [False]
 
 
 def _tune_group(session: Session, nodes: list[Node], settings: Settings) -> Findings:
@@ -223,21 +225,37 @@ def _tune_group(session: Session, nodes: list[Node], settings: Settings) -> Find
         found.warnings.append(
             f"no model was given, so its shape is taken as {settings.usual_model}"
         )
-    for workload in _workloads(bench, settings):
+    searches = _searches(bench, settings)
+    while searches:
+        workload = Joint(bench, settings, lossy=searches[0])
         try:
             outcome = process.tune(session, nodes, workload, settings.trials)
+            gain = outcome.comparison.effects[OVERALL].gain if outcome.comparison else 0.0
+            if workload.lossy and outcome.winner and gain < exact_gain + MIN_GAIN:
+                outcome.dropped.append("The best lossy setting gains no more than the exact one.")
+                outcome.winner, outcome.comparison = {}, None
+            wide = {name: value for name, value in outcome.winner.items() if name in settings.knobs}
+            harm = other_collectives.harm(session, bench, wide) if wide else ""
         except OutOfTime as error:
             return found + Findings(verdicts=[str(error)])
-        gain = outcome.comparison.effects[OVERALL].gain if outcome.comparison else 0.0
-        if workload.lossy and outcome.winner and gain < exact_gain + MIN_GAIN:
-            outcome.dropped.append("The best lossy setting gains no more than the exact one.")
-            outcome.winner, outcome.comparison = {}, None
-        exact_gain = gain
+        if harm:
+            # The queues are blamed only once RCCL's own variables are out.
+            blamed = [name for name in wide if name not in VARIABLES.values()] or list(wide)
+            found.warnings.append(
+                f"{process.spelled(wide)} looked better and was dropped: {harm}. "
+                f"The search was made again without {', '.join(blamed)}."
+            )
+            kept = {name: knob for name, knob in settings.knobs.items() if name not in blamed}
+            settings = settings.model_copy(update={"knobs": kept})
+            continue
         own = process.present(session, nodes[0], workload, outcome)
-        for bundle in own.bundles if workload.lossy else ():
-            bundle.notes += (notes := _numerics(session, nodes[0], workload, outcome))
-            own.verdicts += notes
-        found += own
+        for fault in () if workload.lossy else outcome.default.records[0].details["faults"]:
+            own.warnings.append(f"THE BASELINE IS UNSOUND: {fault}")
+        for bundle in own.bundles:
+            numerics = _numerics(session, nodes[0], workload, outcome) if workload.lossy else []
+            bundle.notes += [*numerics, *([other_collectives.CHECKED] if wide else [])]
+            own.verdicts += numerics
+        found, exact_gain, searches = found + own, gain, searches[1:]
     return found
 
 

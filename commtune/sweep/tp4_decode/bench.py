@@ -37,6 +37,7 @@ NOISY = 0.02
 ERROR_SIZES = (4 * MIB, 32 * MIB)
 # The regimes share their synchronisation, so after this many failures the rest are spared.
 FAILED_REGIMES = 2
+DEVICE_FILTERS = {ROCR, HIP, CUDA, "GPU_DEVICE_ORDINAL"}
 JIT_KERNELS = (Kernel("qr_int4", cast=True), Kernel("qr_int8", cast=True))
 
 
@@ -190,7 +191,7 @@ class Bench:
             and bool(fusion and not fusion.quick_reduce),
             **more,
         )
-        env = self._environment(router)
+        env = self.environment(router)
         command = allreduce.command(
             request,
             python=(self.settings.python,),
@@ -201,16 +202,15 @@ class Bench:
         asked = {"env": env, **dataclasses.asdict(request)}
         return Request(f"tp-decode/{key}", command, lambda out: self._read(out, steered), asked)
 
-    def _environment(self, router: Router) -> dict[str, str | None]:
+    def environment(self, router: Router) -> dict[str, str | None]:
         """What differs from the node's own. The GPUs stay those that were allotted to this run."""
         wanted, inherited = dict(router.deployment.env), self.node.facts.environ
         if "--enable-deterministic-inference" in router.deployment.options:
-            wanted["SGLANG_ENABLE_DETERMINISTIC_INFERENCE"] = (
-                "1"  # as the server does for its workers
-            )
+            # As the server does for its workers.
+            wanted["SGLANG_ENABLE_DETERMINISTIC_INFERENCE"] = "1"
         return {
             name: wanted.get(name)
-            for name in sorted({*wanted, *inherited} - {ROCR, HIP, CUDA, "GPU_DEVICE_ORDINAL"})
+            for name in sorted({*wanted, *inherited} - DEVICE_FILTERS)
             if wanted.get(name) != inherited.get(name)
         }
 

@@ -7,7 +7,6 @@ from commtune.config.catalog import catalog
 from commtune.engines import rules
 from commtune.engines.backends import with_model_overrides
 from commtune.engines.bugs import known_bugs
-from commtune.engines.deployment import Deployment
 from commtune.engines.deployment import Settings as Changes
 from commtune.engines.routing import Router
 from commtune.programs.allreduce import Kernel
@@ -43,7 +42,7 @@ class Bundler:
             {
                 "id": self.id(arm.name),
                 "scope": self.id(arm.family),
-                "frameworks": frameworks(workload.deployment),
+                "frameworks": [workload.deployment.framework],
                 "when": self._when(arm),
                 "members": [
                     *(Member(name=name, value=value) for name, value in env.items() if value),
@@ -214,10 +213,6 @@ def prefix(session: Session, bench: Bench) -> str:
         ".".join(map(str, release)),
     ]
     return "-".join(str(part) for part in parts if part)
-
-
-def frameworks(deployment: Deployment) -> list[str]:
-    return ["atom" if deployment.engine == "aiter" else deployment.engine]
 
 
 def applies_to(bench: Bench, first: Size | None, rccl: str | None = None) -> dict[str, object]:

@@ -64,22 +64,36 @@ class Presenter(Bundler):
                 "no exact setting can be offered" if lossy else "no exact setting was proven faster"
             )
             yield f"{start}: {'' if outcome.winners else 'keep the defaults of the engine; '}{why}."
-        for winner in outcome.winners:
-            arm = winner.arm
-            price = "exact, on a lossy baseline" if lossy else "exact"
+        for label, winner in self._picks().items():
+            arm, details = winner.arm, self._gained(winner)
             if arm.family != EXACT:
                 error = self.error(arm)
-                price = "lossy, error " + (NOT_MEASURED if error is None else f"{error:.1%}")
-                price += ", OVERFLOWS above 65504" * self.overflows(arm)
-            first = self.start(arm)
-            where = f" from {self.bench.workload.name(first.bytes)}" if first else ""
-            yield f"{self.id(arm.name)} ({price}){where}: {self._gained(winner)}."
+                details += ", error " + (NOT_MEASURED if error is None else f"{error:.1%}")
+                details += ", OVERFLOWS above 65504" * self.overflows(arm)
+            yield f"{label}: {self.id(arm.name)} ({details})."
+
+    def _picks(self) -> dict[str, Winner]:
+        """The bundles that a user chooses between first. The table has them all."""
+
+        def speed(winner: Winner) -> list[float]:
+            return [effect.gain for effect in self.headline(winner, DEFAULT).values()]
+
+        exact = [winner for winner in self.outcome.winners if winner.arm.family == EXACT]
+        lossy = [winner for winner in self.outcome.winners if winner.arm.family != EXACT]
+        lossy.sort(key=speed, reverse=True)
+        in_range = [winner for winner in lossy if not self.overflows(winner.arm)]
+        picks = {"Exact": exact[0]} if exact else {}
+        if lossy:
+            picks["Fastest lossy"] = lossy[0]
+        if in_range and in_range[0] is not lossy[0]:
+            picks["Fastest without overflow"] = in_range[0]
+        return picks
 
     def _gained(self, winner: Winner) -> str:
         steps = [
-            f"{phase} {e.base / 1000:.2f} to {e.time / 1000:.2f} ms a step ({change(e)})"
-            for phase, e in self.headline(winner, DEFAULT).items()
-            if self.bench.workload.per_step and abs(e.gain) >= MIN_GAIN
+            f"{phase} {change(effect)}"
+            for phase, effect in self.headline(winner, DEFAULT).items()
+            if self.bench.workload.per_step and abs(effect.gain) >= MIN_GAIN
         ]
         gains = {size.bytes: effect.gain for size, effect in self.gains(winner).items()}
         if steps or not gains:
@@ -135,36 +149,31 @@ class Presenter(Bundler):
         return f"{self.scaled(time_us):.2f}" if time_us else ""
 
     def _steps(self) -> Table:
+        """Each size's default, and below it the bundles that route it otherwise."""
         workload, default = self.bench.workload, self.outcome.bases[0]
         rows = []
         for size in dict.fromkeys(self._shown()):
             step = ", ".join(map(str, size.requests)) or "prefill"
-            row = [*[step] * workload.per_step, *size_cells(workload, size)]
-            row += [describe(default.routes[size]), self._time(self._default(size.bytes))]
+            where = [*[step] * workload.per_step, *size_cells(workload, size)]
+            usual = self._time(self._default(size.bytes))
+            rows.append([*where, f"{DEFAULT}: {describe(default.routes[size])}", usual, ""])
             for winner in self.outcome.winners:
-                effect = winner.against[DEFAULT].effects.get(size.bytes)
-                same = winner.arm.routes[size] == default.routes[size]
-                row.append(
-                    "="
-                    if same
-                    else f"{self._time(effect.time)} {change(effect)}"
-                    if effect
-                    else "?"
-                )
-            rows.append(row)
+                if winner.arm.routes[size] != default.routes[size]:
+                    effect = winner.against[DEFAULT].effects.get(size.bytes)
+                    timed = [self._time(effect.time), change(effect)] if effect else ["?", ""]
+                    rows.append([*[""] * len(where), winner.arm.name, *timed])
         calls = workload.calls.fusable + workload.calls.plain
         what = f"{calls} all-reduces{' and their norms' * bool(workload.calls.fusable)} of a step"
         what = what if workload.per_step else "all-reduce"
         return Table(
-            title=f"The {what} on {self.bench.node.name}, {self.unit}",
+            title=f"The {what} on {self.bench.node.name}",
             columns=[
                 *["requests"] * workload.per_step,
                 *size_columns(workload),
-                *("default runs", "default"),
-                *(winner.arm.name for winner in self.outcome.winners),
+                *("setting", self.unit, "change"),
             ],
             rows=rows,
-            note="= is the default's own route.",
+            note="A bundle is listed only where its route is not the default's.",
             headline=True,
             section=SECTION,
         )
@@ -186,7 +195,7 @@ class Presenter(Bundler):
             )
             rows.append(row)
         return Table(
-            title="Bundles, and the change in all-reduce time",
+            title=f"Bundles {self.id('*')}: change in all-reduce time",
             columns=[
                 "bundle",
                 "from",

@@ -6,11 +6,11 @@ from commtune.engines.deployment import Settings as Changes
 from commtune.engines.routing import Router
 from commtune.results.bundle import Bundle
 from commtune.results.findings import Findings
-from commtune.search.compare import Claim, confirm
+from commtune.search.compare import MIN_GAIN, Claim, confirm
 from commtune.sweep import rccl
 from commtune.sweep.session import Session
 from commtune.sweep.tp4_decode.bench import Bench
-from commtune.sweep.tp4_decode.bundles import frameworks, prefix
+from commtune.sweep.tp4_decode.bundles import prefix
 from commtune.sweep.tp4_decode.settings import Settings
 from commtune.sweep.tp4_decode.thresholds import EXACT, Arm
 from commtune.sweep.tp4_decode.tune import DEFAULT, Outcome
@@ -25,16 +25,22 @@ def sizes_to_tune(routes: Routes, settings: Settings) -> list[Size]:
     return reaching if wanted else []
 
 
-def rccl_settings(bench: Bench, settings: Settings, sizes: list[Size]) -> rccl.Settings:
-    """Through torch, which takes any sizes in one launch and loads the server's own RCCL."""
+def through_torch(bench: Bench, **more: object) -> rccl.Settings:
+    """Torch takes any sizes in one launch, and loads the server's own RCCL."""
     deployment = bench.workload.deployment
     own = {
-        **{key: getattr(settings, key) for key in ("python", "env", "tuner")},
+        **{key: getattr(bench.settings, key) for key in ("python", "env", "deadline")},
         **{"ranks": deployment.tp, "dtype": deployment.dtype, "program": "torch", "knobs": {}},
-        "sizes": [size.bytes for size in sizes],
-        "graph": "on" if any(size.graph for size in sizes) else "off",
+        **more,
     }
-    return build(rccl.Settings, [file_layer("rccl"), Layer("tp4-decode", own)])
+    return build(rccl.Settings, [file_layer("rccl"), Layer(bench.settings.kind, own)])
+
+
+def rccl_settings(bench: Bench, settings: Settings, sizes: list[Size]) -> rccl.Settings:
+    graph = "on" if any(size.graph for size in sizes) else "off"
+    return through_torch(
+        bench, tuner=settings.tuner, sizes=[size.bytes for size in sizes], graph=graph
+    )
 
 
 def tune_rules(
@@ -61,7 +67,7 @@ def tune_rules(
                 "id": name,
                 "scope": name,
                 "depends_on": depends_on,
-                "frameworks": frameworks(bench.workload.deployment),
+                "frameworks": [bench.workload.deployment.framework],
             }
         )
         if reason := _why_not(session, bench, bundle):
@@ -93,7 +99,7 @@ def _why_not(session: Session, bench: Bench, bundle: Bundle) -> str:
     result = confirm(trials.measure, [claim], session.seed)[claim]
     if result.failed:
         return next(iter(trials.problems.values()))
-    if result.worse:
+    if any(result.effects[size].gain <= -MIN_GAIN for size in (*result.worse, *result.undecided)):
         return "in the engine they made a size slower"
     return "" if result.better else "their gain was not confirmed in the engine"
 

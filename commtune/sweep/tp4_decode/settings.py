@@ -1,6 +1,5 @@
 """The keys of a `tp4-decode` sweep file."""
 
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -9,7 +8,7 @@ from commtune.config import settings
 from commtune.config.fields import DISTINCT, LISTED, Count, LocalPath, Size, listed, one_of
 from commtune.engines import rules
 from commtune.engines.deployment import Deployment, deploy, refuse_unmodelled
-from commtune.engines.model import Model, dtype_name, read_model
+from commtune.engines.model import Model, dtype_name, lasting_name, read_model, recipe_model
 from commtune.engines.recipe import Recipe, read_recipe
 from commtune.errors import InputError
 from commtune.units import GIB
@@ -23,7 +22,10 @@ def _weighted(written: Any) -> Any:
     if isinstance(written, dict):
         return written
     entries = [str(entry).partition(":") for entry in listed(written)]
-    return {requests: weight or 1 for requests, _, weight in entries}
+    weights = {requests: weight or 1 for requests, _, weight in entries}
+    if len(weights) < len(entries):
+        raise InputError("a concurrency is given twice; give it once, with its weight")
+    return weights
 
 
 def _share(written: Any) -> Any:
@@ -37,17 +39,11 @@ def _share(written: Any) -> Any:
     return share
 
 
-def _lasting(model: str) -> str:
-    """A path that `verify` can follow from another folder."""
-    path = Path(model[:1024]).expanduser()
-    return str(path.absolute()) if model and path.exists() else model
-
-
 def _version(text: str) -> str:
     return text and str(rules.release(text))
 
 
-ModelName = Annotated[str, AfterValidator(_lasting)]
+ModelName = Annotated[str, AfterValidator(lasting_name)]
 Version = Annotated[str, AfterValidator(_version)]
 Positive = Annotated[Count, Field(ge=1)]
 
@@ -137,8 +133,12 @@ class ServingSettings(settings.Settings):
         self._baseline = read_recipe(self.recipe) if self.recipe else Recipe()
         if self.hidden and self.layers:
             self._shape = Model(self.hidden, self.layers)
-        elif source := self.model or (not self.sizes and (self.baseline.model or self.usual_model)):
-            self._shape = read_model(source)
+        elif self.model:
+            self._shape = read_model(self.model)
+        elif not self.sizes and self.baseline.model:
+            self._shape = recipe_model(self.baseline.model)
+        elif not self.sizes and self.usual_model:
+            self._shape = read_model(self.usual_model)
         deployment = self.deployment(gfx="", version=self.engine_version or None)
         refuse_unmodelled(deployment)
         if deployment.tp not in (2, 4, 8):

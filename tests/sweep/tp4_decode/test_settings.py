@@ -41,6 +41,9 @@ def test_values_are_taken_as_people_write_them():
         ("max_error=nan", "like 0.05 or 5%"),
         ("concurrency=0", "concurrency"),
         ("concurrency=8:-1", "concurrency"),
+        ("concurrency=8:3,8", "given twice"),
+        ("model=" + "a" * 300, "a model is a folder"),
+        ("model=~nobody-here/model", "No such file"),
         ("engine=vlm", "did you mean vllm"),
         ("regimes=INT5", "regimes"),
         ("chunk=16M", "limit of 8 GiB"),
@@ -58,6 +61,12 @@ def test_recipes_that_are_not_modelled_are_refused_by_name(tmp_path, flags, mess
     (tmp_path / "serve.sh").write_text(f"python -m sglang.launch_server --model-path m {flags}")
     with pytest.raises(InputError, match=message):
         settings("model=8192x80", f"recipe={tmp_path / 'serve.sh'}")
+
+
+def test_a_model_that_only_the_container_has_is_asked_for(tmp_path):
+    (tmp_path / "serve.sh").write_text(f"vllm serve {tmp_path}/gone -tp 4")
+    with pytest.raises(InputError, match=r"recipe's model was not read .* --set model="):
+        settings(f"recipe={tmp_path / 'serve.sh'}")
 
 
 def test_sizes_are_padded_weighted_and_joined_by_a_ladder(lab):

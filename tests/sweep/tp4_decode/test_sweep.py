@@ -60,6 +60,12 @@ def test_a_lossy_image_gets_an_exact_bundle_its_cost_and_a_cast_off_sibling(tmp_
     assert int4.error["by_input"]["large_sums"] == "overflow" and sibling.id in int4.notes[1]
     assert not sibling.error["overflows"]
     assert any("would free 3.75 GiB" in note for note in int4.notes)
+    picks = [line.partition(" (")[0] for line in found["verdicts"][:3]]
+    assert picks == [
+        f"Exact: {exact.id}",
+        f"Fastest lossy: {int4.id}",
+        f"Fastest without overflow: {sibling.id}",
+    ]
     assert "the baseline is lossy" in " ".join(found["warnings"])
     assert not any(
         b"hunter2" in path.read_bytes() for path in run.path.rglob("*") if path.is_file()
