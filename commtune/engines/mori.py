@@ -121,6 +121,14 @@ def _vllm_names_its_kernel(deployment: Deployment) -> bool:
     return named or deployment.version < _VLLM_SWITCH_SINCE
 
 
+def expert_ranks(deployment: Deployment) -> int:
+    """The GPUs that the experts are spread over. SGLang's TP size includes its DP attention."""
+    flags = deployment.options
+    if deployment.engine == "sglang":
+        return deployment.tp
+    return deployment.tp * (flags.count("--data-parallel-size") or 1)
+
+
 def uses_experts(deployment: Deployment) -> bool:
     flags = deployment.options
     if deployment.engine == "aiter":

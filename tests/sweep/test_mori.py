@@ -15,6 +15,9 @@ from commtune.engines.recipe import parse_recipe
 from commtune.errors import InputError
 from commtune.node.launch import Output
 from commtune.programs import mori
+from commtune.sweep.mori import workloads
+from commtune.sweep.order import read_order
+from commtune.sweep.verify import verify
 
 CAP = "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 SWITCH = "_MORI_DISPATCH_INTER_KERNEL_SWITCH_THRESHOLD"
@@ -49,12 +52,30 @@ def members(bundle):
     return {member["name"]: member["value"] for member in bundle["members"]}
 
 
-def test_only_what_the_engine_can_set_is_exported(sweep):
-    recipe = f"{SGLANG} --max-running-requests 2048 --chunked-prefill-size 8192"
+def test_only_what_the_engine_can_set_is_exported(sweep, tmp_path):
+    recipe = (
+        f"HIP_VISIBLE_DEVICES=0,1 {SGLANG} --max-running-requests 2048 --chunked-prefill-size 8192"
+    )
     (bundle,), text = sweep(recipe, "kernels=v1_ll", "queue_pairs=4")
     assert members(bundle) == {CAP: "512", "SGLANG" + SWITCH: "512"}
     assert bundle["provisional"] and bundle["frameworks"] == ["sglang"]
     assert "queue_pairs=4" in text and "cannot set it" in text
+    assert bundle["applies_to"]["engine"] == "sglang"
+    assert "HIP_VISIBLE_DEVICES" not in (tmp_path / "run/journal.jsonl").read_text()
+    (report,) = verify(tmp_path / "run").nodes
+    assert report.checks and report.holds
+
+
+def test_a_knob_stays_if_the_engine_cannot_do_without_it():
+    settings = read_order("mori", ["engine=atom"], simulate="mi300x:2").settings
+    experts = workloads.Experts(server(f"{ATOM} --enable-tbo"), settings)
+    assert experts.exportable({"kernel": "async_ll", "queue_pairs": "2"})
+    assert not experts.exportable({"queue_pairs": "2"})
+
+
+def test_a_recipe_for_another_number_of_ranks_is_pointed_out(sweep):
+    _, text = sweep(SGLANG.replace("16", "32"), "trials=0")
+    assert "over 32 GPUs, but this sweep over 16" in text
 
 
 def test_a_setting_with_wrong_values_is_not_exported(sweep):

@@ -55,6 +55,11 @@ def _workloads(node: Node, settings: Settings) -> tuple[list[MoriWorkload], list
     )
     if server.args and not (engines.uses_experts(server) or engines.uses_transfers(server)):
         notes.append("The recipe does not use MoRI, so a bundle does nothing until it does.")
+    if engines.uses_experts(server) and (ranks := engines.expert_ranks(server)) != settings.ranks:
+        notes.append(
+            f"The recipe spreads its experts over {ranks} GPUs, but this sweep over "
+            f"{settings.ranks}, and its result holds only there; see --set nodes=."
+        )
     kinds = {"experts": Experts, "transfers": Transfers}
     return [kinds[part](server, settings) for part in settings.wanted_parts(server)], notes
 
@@ -80,7 +85,7 @@ def _tune_group(session: Session, nodes: list[Node], settings: Settings) -> Find
 def _out_of_reach(workload: MoriWorkload, outcome: Outcome) -> list[str]:
     """The best setting, if it is clearly ahead of all that the engine can set."""
     scored = [(score, trial.setting) for trial, score in outcome.trials if score is not None]
-    reachable = min([1.0, *(score for score, setting in scored if workload.express(setting))])
+    reachable = min([1.0, *(score for score, setting in scored if workload.exportable(setting))])
     score, setting = min(scored, key=lambda pair: pair[0], default=(1.0, {}))
     if score > reachable * (1 - MIN_GAIN):
         return []

@@ -8,7 +8,7 @@ from commtune.config import settings
 from commtune.config.fields import DISTINCT, LISTED, Count, LocalPath, Size, one_of
 from commtune.engines import mori, rules
 from commtune.engines.deployment import Deployment, deploy
-from commtune.engines.model import read_model
+from commtune.engines.model import read_model, recipe_model
 from commtune.engines.recipe import Recipe, read_recipe
 from commtune.errors import InputError
 from commtune.programs.mori import KERNELS
@@ -119,7 +119,9 @@ class Settings(settings.Settings):
         self._baseline = read_recipe(self.recipe) if self.recipe else Recipe()
         deployment = self.deployment(gfx="", version=self.engine_version or None)
         if "experts" in self.wanted_parts(deployment):
-            source = self.model or self.baseline.model
-            self._hidden = self.hidden or (read_model(source).hidden if source else USUAL_HIDDEN)
+            if self.hidden or self.model:
+                self._hidden = self.hidden or read_model(self.model).hidden
+            elif self.baseline.model:
+                self._hidden = recipe_model(self.baseline.model).hidden
             self.least_cap(deployment, *self.caps)
         return self

@@ -18,6 +18,7 @@ from commtune.sweep import process
 from commtune.sweep.mori.settings import GPUS, Settings
 from commtune.sweep.process import Metric, Setting
 from commtune.sweep.session import Request
+from commtune.sweep.tp4_decode.bench import DEVICE_FILTERS
 from commtune.units import GIB, format_size
 
 HEAP, BENCHMARK_HEAP_GIB = "MORI_SHMEM_HEAP_SIZE", 16
@@ -33,7 +34,9 @@ class MoriWorkload(process.Workload):
     def __init__(self, server: engine.Deployment, settings: Settings) -> None:
         self.server, self.settings = server, settings
         recipe = settings.baseline
-        self._env = {**dict.fromkeys(recipe.unset), **recipe.env}
+        written = {**dict.fromkeys(recipe.unset), **recipe.env}
+        # The GPUs stay those that were allotted to this run.
+        self._env = {name: value for name, value in written.items() if name not in DEVICE_FILTERS}
 
     @abstractmethod
     def express(self, setting: Setting) -> engine.Settings | None:
@@ -53,17 +56,19 @@ class MoriWorkload(process.Workload):
             parts.append((node, Request(key, command, partial(self._reading, read), asked)))
         return parts
 
-    def shortlist(self, ranked: Sequence[tuple[Setting, float]]) -> list[Setting]:
-        return [setting for setting, _ in ranked if self.express(setting)]
+    def exportable(self, setting: Setting) -> bool:
+        return self.express(setting) is not None
 
     def exported(self, bundle: Bundle, setting: Setting) -> Bundle:
         changes = self.express(setting)
         assert changes is not None
         members = {**changes.env, **changes.flags}
         bundle.members = [Member(name=name, value=value) for name, value in members.items()]
-        bundle.frameworks = ["atom" if self.server.engine == "aiter" else self.server.engine]
+        bundle.frameworks = [self.server.framework]
         bundle.provisional = True
-        bundle.applies_to |= {"engine": self.server.title, "nodes": self.team}
+        version = str(self.server.version)
+        bundle.applies_to |= {"engine": self.server.engine, "engine_version": version}
+        bundle.applies_to["nodes"] = self.team
         bundle.depends_on = {
             name: value
             for name, value in self.server.env.items()
