@@ -97,6 +97,9 @@ class Witness:
         shown = ["the listening process has every setting"]
         if self._plan.touches_rccl:
             verdict, texts = rccl_use.judge(self._plan.bundle, seen["rccl"])
+            if verdict == "fail" and (unmet := self._unmet_routing(seen)):
+                advice = f"it was proven with other values of {', '.join(unmet)}"
+                return Liveness("inconclusive", f"{texts[0]}; but {advice}")
             if verdict != "pass":
                 return Liveness(verdict, texts[0])
             shown += texts
@@ -113,6 +116,14 @@ class Witness:
                     return probed
                 shown.append(probed.text)
         return Liveness("pass", "; ".join(shown))
+
+    def _unmet_routing(self, seen: Seen) -> list[str]:
+        """The engine's variables decide what reaches RCCL, so rules rest on them."""
+        return [
+            name
+            for name, value in self._plan.bundle.depends_on.items()
+            if name in rules.variables() and seen["env"].get(name) != value
+        ]
 
     def _wants_quick_reduce(self, base: Router, tuned: Router) -> bool:
         known = rules.variables()

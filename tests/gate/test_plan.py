@@ -161,6 +161,15 @@ def test_a_silenced_rccl_shows_nothing_either_way(plan, entry):
     assert judge(plan(VLLM, entry)).startswith("inconclusive: RCCL left no log")
 
 
+def test_rules_are_not_failed_on_a_server_that_lacks_what_they_rest_on(plan):
+    ceiling = {"AITER_CUSTOM_AR_MAX_SIZE": "1024"}
+    entry = rules(depends_on={**ceiling, "HSA_NO_SCRATCH_RECLAIM": "1"})
+    log = f"TUNER/CsvTuner: Loaded 1 tuning configurations from /x/{entry.digest}.rccl-tuner.csv"
+    lacking = judge(plan(VLLM, entry), rccl=log)
+    assert lacking.startswith("inconclusive") and lacking.endswith("of AITER_CUSTOM_AR_MAX_SIZE")
+    assert judge(plan(VLLM, entry), image=ceiling, rccl=log).startswith("fail")
+
+
 def test_a_flag_that_a_script_drops_or_overrules_is_not_live(plan):
     made = plan("./serve.sh", bundle("a", {"--limit": "8", "--fuse": None}))
     assert judge(made, argv=["server", "--limit=8", "--fuse"]).startswith("pass")
