@@ -205,6 +205,12 @@ def test_unlike_nodes_are_not_held_against_each_other(check):
     assert result.bad == {} and "GPU was MI325X, and is MI300X" in result.findings.warnings[0]
 
 
+def test_wrong_reads_blame_a_gpu_unless_every_gpu_has_them(check):
+    assert "GPU 7 read wrong values" in check(Hardware(read=(4200,) * 7 + (0,))).bad["n0"]
+    result = check(Hardware(read=(0,) * 8), out="kernel")
+    assert result.bad == {} and "HBM was not measured" in result.findings.verdicts[0]
+
+
 def test_without_torch_the_verdict_says_what_was_left_out(check):
     result = check(Hardware(torch=False))
     assert result.bad == {} and "HBM was not measured" in result.findings.verdicts[0]

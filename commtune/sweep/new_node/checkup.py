@@ -66,12 +66,17 @@ def floors_request(node: Node, settings: Settings, attempt: str) -> Request:
     def read(output: Output) -> Reading:
         found = floors.read(output)
         columns = {"graph_us": found.graph_us, "eager_us": found.eager_us}
-        columns |= {"read_gbs": found.read_gbs}
+        # Every GPU's memory does not go bad at once, but a Triton release can break the kernel.
+        broken = len(found.read_right) > 1 and not any(found.read_right)
+        columns |= {} if broken else {"read_gbs": found.read_gbs}
         samples = [
             {"gpu": gpu, **{name: values[gpu] for name, values in columns.items() if values}}
             for gpu in range(len(found.graph_us))
         ]
         details = {"torch": found.software.get("torch", "")}
+        if broken:
+            reason = "the read kernel gives a wrong checksum on every GPU"
+            return Reading("failed", reason, samples, details=details)
         if wrong := [gpu for gpu, right in enumerate(found.read_right) if not right]:
             reason = f"{name_gpus(wrong)} read wrong values from memory"
             return Reading("wrong", reason, samples, details=details)
