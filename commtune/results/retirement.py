@@ -37,12 +37,13 @@ def read_circumstances(run: Path, knobs: Knobs) -> Circumstances:
 def _in_force(entry: Mapping[str, Any], baseline: Mapping[str, str]) -> bool:
     """A rule file may be at any path, and a flag's value may be merged with the recipe's own."""
 
+    members, files = entry.get("members"), entry.get("files")
+
     def has(member: Any) -> bool:
         name = str(member.get("name")) if isinstance(member, dict) else ""
         if name not in baseline:
             return False
-        names_a_file = Path(str(member.get("value"))).name in (entry.get("files") or ())
+        names_a_file = isinstance(files, dict) and Path(str(member.get("value"))).name in files
         return names_a_file or name.startswith("-") or baseline[name] == member.get("value")
 
-    members = entry.get("members")
     return isinstance(members, list) and bool(members) and all(map(has, members))

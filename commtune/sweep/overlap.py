@@ -150,7 +150,8 @@ class Overlap(process.Workload):
     def exported(self, bundle: Bundle, setting: Setting) -> Bundle:
         bundle.when = "Serving that overlaps communication with compute on several streams"
         bundle.applies_to["tp"] = self.shape.ranks
-        bundle.frameworks = [engine] if (engine := self._settings.baseline.engine) else []
+        if engine := self._settings.baseline.engine:
+            bundle.frameworks = ["atom" if engine == "aiter" else engine]  # as playbooks name it
         bundle.notes.append(f"Measured by a probe, not in serving: {self.method}.")
         if self.queues(setting) < OVERLAP_STREAMS:
             bundle.when = "Serving without two-batch or multi-stream overlap, which need 5 queues"
