@@ -80,6 +80,16 @@ def prepare_export(run: Path, ids: Sequence[str] = (), recipe: Path | None = Non
     export.env = {name: value for name, value in env.items() if value is not None}
     export.unset = [name for name, value in env.items() if value is None]
 
+    if withheld := [name for name in export.recipe.withheld if name not in env]:
+        export.warnings.append(
+            f"the recipe's {', '.join(withheld)} could be secret and are left out; "
+            "set those that the server needs"
+        )
+    if unresolved := export.recipe.unresolved:
+        export.warnings.append(
+            f"the recipe does not say what {unresolved[0]} is, so the server would get that very "
+            "text; set it there"
+        )
     if len(bundles) > 1:
         export.notes.append("Each of these was confirmed without the others.")
     if not bundles:

@@ -179,3 +179,14 @@ def test_another_recipe_than_the_proven_one_is_pointed_out(tmp_path):
     export = prepare_export(run, recipe=tmp_path / "recipe")
     assert export.command == ["vllm", "serve", "m"]
     assert export.warnings == ["tp4-exact was not proven with the recipe's VLLM_ROCM_USE_AITER=0"]
+
+
+def test_what_the_export_cannot_carry_over_from_a_recipe_is_named(tmp_path):
+    run = write_run(tmp_path / "run", rules())
+    (tmp_path / "recipe").write_text(
+        'export HF_HOME=/data HF_TOKEN=hf_abcdefghijkl\nvllm serve "$MODEL" --api-key $KEY\n'
+    )
+    export = prepare_export(run, recipe=tmp_path / "recipe")
+    withheld, unresolved = export.warnings
+    assert "HF_HOME, HF_TOKEN could be secret" in withheld and "what $MODEL is" in unresolved
+    assert "hf_abc" not in as_docker(export)
