@@ -49,7 +49,7 @@ class Worker:
             install(Path(self._shell.access.root), self._name, self._simulation)
         found = self._shell.inspect((*discover.SYSTEM_FILES, *HIDDEN_CONFIGURATION), ["nvidia-smi"])
         self._machine = discover.describe(found.files, found.environ)
-        if not self._machine.gpus and found.programs["nvidia-smi"]:
+        if not self._machine.gpus and found.programs["nvidia-smi"] and not self._simulation:
             listing = self._shell.run(Command(nvidia.NVIDIA_QUERY, deadline_s=60))
             self._machine = nvidia.describe_nvidia(listing.text, found.environ)
         return gather_facts(self._machine, found, self._shell)

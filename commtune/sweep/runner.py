@@ -129,7 +129,7 @@ def run(
         findings.warnings += _unsaid_concerns(session, findings)
         ending = Ending(_summarise(order, session, findings, status, reason), findings)
         write_samples(folder, session.records, order.source)
-        _write(folder, ending)
+        _write(folder, ending, session.records[-1].date if session.records else "")
     return ending
 
 
@@ -179,8 +179,11 @@ def _summarise(
     )
 
 
-def _write(folder: Path, ending: Ending) -> None:
-    """A resume that ends early takes nothing away from the results of an earlier attempt."""
+def _write(folder: Path, ending: Ending, measured: str) -> None:
+    """A resume that ends early takes nothing away from the results of an earlier attempt.
+
+    Results bear the date of the last launch, by which a playbook tells newer from older.
+    """
     summary, path = ending.summary, folder / "summary.json"
     if summary.status != "complete" and path.exists():
         before = parse_as(Summary, read_json(path), path)
@@ -188,6 +191,6 @@ def _write(folder: Path, ending: Ending) -> None:
             return
     decided = ending.findings.scopes or summary.status == "complete"
     if decided or not ((folder / "findings.json").exists() and read_knobs(folder).scopes):
-        rundir.write_results(folder, ending.findings, summary.source, summary.date)
+        rundir.write_results(folder, ending.findings, summary.source, measured or summary.date)
     write_json(path, summary.model_dump())
     write_report(folder)

@@ -160,8 +160,8 @@ def test_a_resume_that_finds_another_program_uses_none_of_the_old_times(sweep, r
 def test_resuming_repeats_nothing_and_survives_a_torn_line(sweep, run):
     whole = sweep(knobs="NCCL_BUFFSIZE", groups=False)
     before = journal_of(run)
-    assert sweep(knobs="NCCL_BUFFSIZE", groups=False).knobs.bundles == whole.knobs.bundles
-    assert journal_of(run) == before
+    assert sweep(knobs="NCCL_BUFFSIZE", groups=False).knobs == whole.knobs
+    assert journal_of(run) == before and whole.knobs.date == before[-1]["date"]
 
     journal = run / "journal.jsonl"
     journal.write_bytes(journal.read_bytes()[:-40])

@@ -48,6 +48,7 @@ def test_a_run_directory_holds_a_confirmed_bundle_that_verify_upholds(sweep):
     run = sweep(ranks=8, simulated__amd_table=True)
     [bundle] = run.knobs.bundles
     assert (bundle.source, bundle.numerics) == ("simulated", False)
+    assert bundle.scope == "mi355x-rccl-all-reduce-8-16kib-2mib"  # it retires no wider run's
     assert bundle.env == {"NCCL_TUNER_CONFIG_FILE": "rccl-tuner.csv"}
     assert bundle.files["rccl-tuner.csv"] == (run.path / "rccl-tuner.csv").read_text()
     assert all(e.interval[0] > 0 and "SIMULATED" in e.record for e in bundle.evidence)
@@ -64,10 +65,13 @@ def test_a_run_directory_holds_a_confirmed_bundle_that_verify_upholds(sweep):
     assert not upgraded.holds and "ROCm was 7.13.0, and is 7.14.0" in upgraded.changes
 
 
-def test_a_replay_exports_the_recorded_gain_and_nothing_else(tmp_path):
+def test_a_replay_exports_the_recorded_gain_and_nothing_else(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ntouch {tmp_path}/asked\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     run = api.sweep("rccl", tmp_path / "run", replay=recording(tmp_path / "r.csv", 0.3), seed=1)
     [bundle] = run.knobs.bundles
-    assert bundle.source == "replayed"
+    assert bundle.source == "replayed" and not (tmp_path / "asked").exists()  # the host's GPUs
     assert [evidence.bytes for evidence in bundle.evidence] == [8192, 16384, 32768, 65536]
     assert {(rule.proto, rule.channels) for rule in rules_of(run)} == {("ll", 8)}
     assert max(rule.high for rule in rules_of(run)) < 131072

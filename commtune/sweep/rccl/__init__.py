@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from commtune.cluster.node import Node, NodeFailure
+from commtune.config.settings import build, file_layer
 from commtune.programs.collectives import RULED
 from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
@@ -57,8 +58,7 @@ def tune_group(session: Session, nodes: list[Node], settings: Settings, name: st
             ],
         }
     )
-    cases = "-".join(case.name.replace("_", "-") for case in cases_of(settings))
-    scope = f"{session.label(node)}-rccl-{name or cases}"[:120]
+    scope = f"{session.label(node)}-rccl-{name or _subject(settings)}"[:120]
     picks, variables = _earlier_winners(session.earlier, node)
     tuning = Tuning(NodeBench(session, nodes, settings, benchmark), settings, session.seed, picks)
     try:
@@ -75,6 +75,18 @@ def tune_group(session: Session, nodes: list[Node], settings: Settings, name: st
         )
     presenter = Presenter(session, node, settings, benchmark, tuning.outcome)
     return presenter.findings(scope, finished=not session.budget.ran_short)
+
+
+def _subject(settings: Settings) -> str:
+    """A run replaces a playbook's bundles of its scope, so that names all that it has measured."""
+    usual = build(Settings, [file_layer("rccl")])
+    ends = [min(settings.sizes), max(settings.sizes)]
+    words = [f"{settings.nodes}-nodes"] if settings.nodes > 1 else []
+    if settings.dtype != usual.dtype:
+        words.append(settings.dtype)
+    if ends != [min(usual.sizes), max(usual.sizes)]:
+        words += [format_size(size).replace(" ", "").lower() for size in ends]
+    return "-".join([*(case.name.replace("_", "-") for case in cases_of(settings)), *words])
 
 
 def plan(node: Node, settings: Settings) -> list[Step]:
