@@ -12,9 +12,9 @@ SECRET_NAME = (
 )
 # Shorter values, and numbers, are settings such as --dbo-decode-token-threshold 32.
 SECRET_VALUE = r"(?s)(?!\d+$).{8,}"
+URL_PASSWORD = r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)"
 
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,100})=([^\s"'\\,]+)""")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
 
 
 def is_secret(name: str, value: str | None) -> bool:
@@ -27,7 +27,7 @@ def hide_secrets(text: str, env: Mapping[str, str | None] | None = None) -> str:
     values = {value for name, value in pairs if value and is_secret(name, value)}
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
-    return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+    return re.sub(URL_PASSWORD, rf"\1{HIDDEN}", text)
 
 
 def hide_in(document: Any, name: str = "") -> Any:

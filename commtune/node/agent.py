@@ -173,7 +173,7 @@ def run(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
     def hide(text: str) -> str:
         for secret in secrets:
             text = text.replace(secret, "<hidden>")
-        return text
+        return re.sub(job["url_password"], r"\1<hidden>", text)
 
     scratch.mkdir(mode=0o700, exist_ok=True)  # two nodes of a launch may share a /tmp
     if scratch.lstat().st_uid != os.getuid():
@@ -223,6 +223,7 @@ def inspect(job: dict[str, Any], stops: list[int]) -> dict[str, Any]:
             name: value
             for name, value in env.items()
             if name.startswith(tuple(job["variables"])) and name not in secrets
+            if not re.search(job["url_password"], value)
         },
         "programs": {name: shutil.which(name, path=search) for name in job["programs"]},
         "sizes": sizes,

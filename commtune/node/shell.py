@@ -14,7 +14,7 @@ from typing import Any
 from commtune.errors import RunError
 from commtune.node import agent
 from commtune.node.launch import SCRATCH, TOKEN, Command, Env, Output
-from commtune.secrets import SECRET_NAME, SECRET_VALUE, hide_secrets
+from commtune.secrets import SECRET_NAME, SECRET_VALUE, URL_PASSWORD, hide_secrets
 
 ARGUMENT_LIMIT = 100_000  # Linux allows 128 KiB for one argument
 PREFIX_START_S = 120.0
@@ -148,6 +148,7 @@ class Shell:
             "path": [f"{self.access.root}/bin"] if self.access.root else [],
             "variables": RECORDED_VARIABLES,
             "secret": (SECRET_NAME, SECRET_VALUE),
+            "url_password": URL_PASSWORD,
             "deadline_s": 0,
             "grace_s": agent.GRACE_S,
             **fields,

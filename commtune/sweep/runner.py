@@ -11,7 +11,7 @@ from commtune.cluster.connect import Target, open_nodes
 from commtune.cluster.node import NodeFailure
 from commtune.errors import CommtuneError, InputError
 from commtune.files import read_json, write_json
-from commtune.results.bundle import parse_as, read_knobs
+from commtune.results.bundle import Knobs, parse_as, read_knobs
 from commtune.results.findings import Findings
 from commtune.results.journal import Record
 from commtune.results.report import write_report
@@ -189,8 +189,17 @@ def _write(folder: Path, ending: Ending, measured: str) -> None:
         before = parse_as(Summary, read_json(path), path)
         if before.status == "complete" and before.launches == summary.launches:
             return
-    decided = ending.findings.scopes or summary.status == "complete"
-    if decided or not ((folder / "findings.json").exists() and read_knobs(folder).scopes):
-        rundir.write_results(folder, ending.findings, summary.source, measured or summary.date)
+    findings = ending.findings
+    earlier = read_knobs(folder) if (folder / "findings.json").exists() else Knobs()
+    if findings.scopes or not earlier.scopes:
+        if kept := [bundle for bundle in earlier.bundles if bundle.scope not in findings.scopes]:
+            names = ", ".join(bundle.id for bundle in kept)
+            findings += Findings(
+                warnings=[f"Kept from an earlier attempt, as this one did not get to it: {names}."],
+                scopes=[bundle.scope for bundle in kept],
+                knobs=earlier.knobs,
+                bundles=kept,
+            )
+        rundir.write_results(folder, findings, summary.source, measured or summary.date)
     write_json(path, summary.model_dump())
     write_report(folder)

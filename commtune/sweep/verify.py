@@ -2,16 +2,18 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from commtune.cluster.connect import Target, in_parallel
 from commtune.cluster.node import Node, NodeFailure
 from commtune.config.settings import Layer, build, set_layer
+from commtune.engines import rules
 from commtune.errors import InputError
 from commtune.files import read_json, read_text, writing
 from commtune.node.facts import differences
+from commtune.programs import installed
 from commtune.results.bundle import Bundle, parse_as, read_verdicts
 from commtune.results.summary import Summary
 from commtune.search.compare import Comparison, Times, combine, confirm
@@ -73,7 +75,8 @@ def verify(
     bundles = [knobs.bundle(id) for id in ids] or knobs.bundles
     order = _order(run, start, assignments, ray)
     provenance = parse_as(Summary, read_json(run / "summary.json"), run / "summary.json").provenance
-    benchmarked = any(LIBRARY_LABELS & recorded.keys() for recorded in provenance.values())
+    recorded = {label for labels in provenance.values() for label in labels}
+    benchmarked = LIBRARY_LABELS & recorded
     with writing(run):
         (run / "verify").mkdir(exist_ok=True)
         stamp = now()[:19].replace(":", "")
@@ -86,16 +89,18 @@ def verify(
                 checks = [_check(session, order, nodes, bundle) for bundle in _for(node, bundles)]
                 if not bundles and benchmarked and isinstance(order.settings, BenchmarkSettings):
                     _load_library(session, node, order.settings)
+                engines = _engine_versions(node, order.settings.python, recorded)
             except (NodeFailure, OutOfTime) as error:
                 return NodeReport(node.name, problem=getattr(error, "reason", str(error)))
             foreign = "no bundle was made for this GPU" if bundles and not checks else ""
-            return NodeReport(
-                node.name, _changes(session, node, start, provenance), checks, foreign
-            )
+            changes = _changes(node, session.software(node) | engines, start, provenance)
+            return NodeReport(node.name, changes, checks, foreign)
 
         span = getattr(order.settings, "nodes", 1)
         teams = [
-            group[at : at + span] for group in session.groups() for at in range(0, len(group), span)
+            group[at : at + span]
+            for group in session.groups()
+            for at in range(0, max(len(group) - span, 0) + 1, span)
         ]
         reports = in_parallel(on, teams)
         reports += [
@@ -132,17 +137,28 @@ def _load_library(session: Session, node: Node, settings: BenchmarkSettings) -> 
     session.measure(node, benchmark.request("verify/library", [node], collective, ranks, [4096]))
 
 
+def _engine_versions(node: Node, python: str, recorded: Set[str]) -> dict[str, str]:
+    """Of the engines that the run recorded, by their titles. It takes no launch."""
+    titles = {name: e.title for name, e in rules.engines().items() if e.title in recorded}
+    if not titles:
+        return {}
+    found = installed.read(node.ask_once(installed.command(python, next(iter(titles))))) or {}
+    return {title: found.get(name) or "absent" for name, title in titles.items()}
+
+
 def _changes(
-    session: Session, node: Node, start: Start, provenance: Mapping[str, Mapping[str, str]]
+    node: Node,
+    software: Mapping[str, str],
+    start: Start,
+    provenance: Mapping[str, Mapping[str, str]],
 ) -> list[str]:
     """Against the node of the same name, or else the most similar one."""
+    seen = {**node.facts.system, **software}
 
     def against(name: str) -> list[str]:
-        now = {**node.facts.system, **session.software(node)}
-        before = {label: text for label, text in provenance.get(name, {}).items() if label in now}
-        return differences(
-            start.nodes[name] | before, node.facts.identity | {k: now[k] for k in before}
-        )
+        before = {label: text for label, text in provenance.get(name, {}).items() if label in seen}
+        after = {label: seen[label] for label in before}
+        return differences(start.nodes[name] | before, node.facts.identity | after)
 
     return min(map(against, [node.name] if node.name in start.nodes else start.nodes), key=len)
 

@@ -226,7 +226,7 @@ def test_a_result_file_cut_short_is_truncated(text):
         (b"a shopping list\n", "not the output of rccl-tests"),
         (CLEAN.encode("utf-16"), "as UTF-8"),
         (b'{"a": 1}', "record 1 is not as rccl-tests writes it"),
-        (b'{"a":' * 9000, "nested deeper"),
+        (b'{"a":' * 9000 + b"1" + b"}" * 9000, "nested deeper"),
         (CSV.replace("17.81", "fast").encode(), "line 2"),
         (CSV.replace('"AllReduce"', "").encode(), "'' is not a collective"),
         (b"x" * (9 << 20), "limit of 8 MiB"),

@@ -13,6 +13,7 @@ from commtune import api
 from commtune.cluster import worker
 from commtune.errors import InputError, RunError
 from commtune.programs.tuner_file import parse_rules
+from commtune.results.bundle import write_knobs
 from commtune.results.export import prepare_export
 from commtune.sweep.budget import Budget
 from tests.support import SMALL, eventually, in_namespaces, journal_of, sets, summary_of
@@ -170,6 +171,13 @@ def test_resuming_repeats_nothing_and_survives_a_torn_line(sweep, run):
     assert sweep(knobs="NCCL_BUFFSIZE", groups=False).summary.status == "complete"
     assert journal_of(run)[: len(before) - 1] == before[:-1]
     assert journal_of(run)[len(before) - 1]["key"] == before[-1]["key"]
+
+
+def test_a_resume_keeps_the_bundles_of_nodes_that_it_did_not_reach(sweep, run):
+    knobs = sweep().knobs
+    absent = knobs.bundles[0].model_copy(update={"id": "absent", "scope": "absent"})
+    write_knobs(run, knobs.model_copy(update={"bundles": [absent], "scopes": ["absent"]}))
+    assert sweep().knobs.bundles == [*knobs.bundles, absent]
 
 
 def test_old_and_new_samples_never_mix(sweep, run):

@@ -116,3 +116,10 @@ def test_kernels_that_the_server_would_turn_off_are_off_in_the_probe():
     steps = runner.plan(read_order("tp4-decode", given, simulate="mi300x"))
     specs = [json.loads(step.example.files["spec.json"]) for step in steps if step.example]
     assert [spec["custom"] for spec in specs] == [False, False]
+
+
+def test_keeping_the_defaults_does_not_outlast_an_engine_upgrade(tmp_path):
+    run, _ = simulate(tmp_path, max_error="0.1%", simulated={"engines": {"vllm": "0.24.0"}})
+    assert not run.knobs.bundles and verify(run.path).nodes[0].holds
+    (node,) = verify(run.path, ["simulated.engines.vllm=0.25.0"]).nodes
+    assert not node.holds and "vLLM was 0.24.0, and is 0.25.0" in node.changes
