@@ -85,7 +85,7 @@ def sweep_until_done(run, nodes, chance, kills, wanted):
             target = len(before) + chance.randint(1, 4)
             eventually(lambda: len(journal_of(run)) >= target or driver.poll() is not None, 300)  # noqa: B023
         time.sleep(chance.uniform(0.1, 0.6 * nodes**2))
-        way = chance.choice(WAYS[: 5 + nodes])
+        way = chance.choice(WAYS[:-1] + WAYS[-1:] * 6 * (nodes - 1))
         struck = (
             kills.total() < wanted and driver.poll() is None and strike(driver, family, way, chance)
         )

@@ -75,12 +75,13 @@ def private_ray() -> Iterator[None]:
     try:
         with (
             _environment({**_DRIVER, **env}),
-            _connected("local", include_dashboard=False, _temp_dir=str(home), **options),
+            _connected("local", include_dashboard=False, _temp_dir=f"{home}/ray", **options),
         ):
             yield
     finally:
         keeper.stop()
         keeper.answer.result()
+        shell.reap(token)  # the keeper may have been signalled before Ray had stopped
 
 
 @contextmanager
