@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from commtune.programs import rccl_log
-from commtune.programs.tuner_file import Rule, parse_rules
+from commtune.programs.tuner_file import RULE_VARIABLE, Rule, parse_rules
 from commtune.results.bundle import Bundle, Verdict
 
-RULE_VARIABLE = "NCCL_TUNER_CONFIG_FILE"
 # Engines start with barriers and warm-up calls of a few elements, whatever they go on to serve.
 HANDSHAKE_BYTES = 64
 

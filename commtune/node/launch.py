@@ -15,6 +15,13 @@ IDLE = ("sleep", "2147483647")
 Env = Mapping[str, str | None]
 
 
+def env_words(env: Env) -> list[str]:
+    """The start of a command line that runs a program under `env`. Empty if that is."""
+    removed = [word for name, value in env.items() if value is None for word in ("-u", name)]
+    assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
+    return ["env", *removed, *assigned] if env else []
+
+
 @dataclass(frozen=True)
 class Command:
     """One process tree. It inherits the environment of the node, or of the container."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from commtune.node.agent import MARKER
-from commtune.node.launch import TOKEN, Command, Env
+from commtune.node.launch import TOKEN, Command, Env, env_words
 
 MPI_FOLDERS = (
     *("/opt/ompi/bin", "/opt/openmpi/bin", "/opt/rocm/ompi/bin", "/opt/mpi/bin"),
@@ -37,12 +37,10 @@ class Launcher:
         # Slurm's own variables differ by node, and it sets them for each rank.
         env = {name: value for name, value in command.env.items() if not name.startswith("SLURM")}
         env[MARKER] = TOKEN
-        removed = [word for name, value in env.items() if value is None for word in ("-u", name)]
-        assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
         start = (self.path, *self._options(per_node, hosts), *self.arguments)
         return dataclasses.replace(
             command,
-            argv=(*start, "env", *removed, *assigned, *command.argv),
+            argv=(*start, *env_words(env), *command.argv),
             env=_ONE_NODE if self.kind == "openmpi" and len(hosts) == 1 else {},
         )
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from commtune.node.launch import env_words
 from commtune.results.export import Export, RuleFile
 from commtune.secrets import HIDDEN
 
@@ -140,7 +141,7 @@ def _mounted_env(export: Export) -> list[tuple[str, str]]:
 
 
 def _without(names: list[str]) -> list[str]:
-    return ["env", *(word for name in names for word in ("-u", name))] if names else []
+    return env_words(dict.fromkeys(names))
 
 
 def _shell_words(words: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from commtune.files import writing
-from commtune.node.launch import Command, Env, Output
+from commtune.node.launch import Command, Env, Output, env_words
 from commtune.secrets import hide_in, hide_secrets
 from commtune.units import KIB
 
@@ -17,12 +17,8 @@ COMPRESS_ABOVE = 256 * KIB
 
 def command_line(command: Command) -> str:
     """As it could be typed, with the variables that commtune sets or removes and no others."""
-    removed = [
-        word for name, value in command.env.items() if value is None for word in ("-u", name)
-    ]
-    assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
-    start = ["env", *removed, *assigned] if command.env else []
-    return hide_secrets(shlex.join(hide_in([*start, *command.argv])), command.env)
+    words = [*env_words(command.env), *command.argv]
+    return hide_secrets(shlex.join(hide_in(words)), command.env)
 
 
 def save_launch(

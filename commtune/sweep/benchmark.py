@@ -15,7 +15,7 @@ from commtune.node.launch import SCRATCH, Command, Env, Output
 from commtune.programs import perf, rccl_log, torch_collectives
 from commtune.programs.collectives import DTYPES, bytes_reported
 from commtune.programs.launcher import Launcher
-from commtune.programs.tuner_file import parse_rules
+from commtune.programs.tuner_file import RULE_VARIABLE, parse_rules
 from commtune.results.journal import Reading
 from commtune.secrets import is_secret
 from commtune.sweep.session import NODE_AT_FAULT, Request
@@ -98,7 +98,7 @@ class Benchmark:
         """
         own = {**self._environment(nodes), **(env or {})}
         if rules is not None:
-            own["NCCL_TUNER_CONFIG_FILE"] = f"{SCRATCH}/{RULE_FILE}"
+            own[RULE_VARIABLE] = f"{SCRATCH}/{RULE_FILE}"
         command = dataclasses.replace(
             self._command(nodes, collective, ranks, sizes, own, graph), gpus=gpus
         )

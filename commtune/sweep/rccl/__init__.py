@@ -8,6 +8,7 @@ from typing import NamedTuple
 from commtune.cluster.node import Node, NodeFailure
 from commtune.config.settings import build, file_layer
 from commtune.programs.collectives import RULED
+from commtune.programs.tuner_file import RULE_VARIABLE
 from commtune.results.bundle import Bundle, read_knobs
 from commtune.results.findings import Findings
 from commtune.search.candidates import Candidate
@@ -17,7 +18,7 @@ from commtune.sweep.find_benchmark import find_benchmark, planned_benchmark
 from commtune.sweep.kinds import Recheck, Step
 from commtune.sweep.rccl.arms import DEFAULT, Arm, Case, Setting, parse_candidate
 from commtune.sweep.rccl.bench import NodeBench
-from commtune.sweep.rccl.findings import RULE_VARIABLE, Presenter
+from commtune.sweep.rccl.findings import Presenter
 from commtune.sweep.rccl.lab import cases_of
 from commtune.sweep.rccl.recording import replay
 from commtune.sweep.rccl.rulebook import PLUGIN

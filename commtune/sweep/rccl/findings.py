@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from commtune.cluster.node import Node
 from commtune.config.catalog import catalog
 from commtune.programs.collectives import bus_bandwidth
+from commtune.programs.tuner_file import RULE_VARIABLE
 from commtune.results.bundle import Bundle, Evidence, KnobEntry, Member
 from commtune.results.findings import Chart, Figure, Findings, Series, Table
 from commtune.search.compare import Effect
@@ -16,7 +17,6 @@ from commtune.sweep.rccl.settings import Settings
 from commtune.sweep.session import Session
 from commtune.units import format_size
 
-RULE_VARIABLE = "NCCL_TUNER_CONFIG_FILE"
 SECTION = "RCCL"
 
 
